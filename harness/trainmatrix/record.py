@@ -1,0 +1,155 @@
+"""results.json: the record of a run, from which every report is drawn."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, Field, JsonValue
+
+
+class Outcome(StrEnum):
+    """How a planned cell ended."""
+
+    PASSED = "passed"
+    FAILED = "failed"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed-out"
+    FLAKY = "flaky"
+    KNOWN_ISSUE = "known-issue"
+    SKIPPED = "skipped"
+    UNSUPPORTED = "unsupported"
+    NOT_RUN = "not-run"
+
+
+WENT_WRONG = frozenset({Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT})
+
+CheckOutcome = Literal["passed", "failed", "error", "skipped"]
+
+
+class Measure(BaseModel):
+    """The error of a check that came closest to its limit, or went furthest past it."""
+
+    what: str
+    error: float | None = Field(description="Relative error against the reference; null if it is not finite.")
+    limit: float
+    plain: float | None = Field(None, description="The error of a plain run at the same precision.")
+
+
+class Losses(BaseModel):
+    """Each step's loss. A loss that is not finite is null."""
+
+    seen: list[float | None]
+    reference: list[float | None]
+
+
+class Check(BaseModel):
+    """One test of a cell, over all its ranks."""
+
+    name: str
+    outcome: CheckOutcome
+    message: str = ""
+    seconds: float = 0.0
+    details: str = Field("", description="The traceback, or what the test printed.")
+    ranks: list[int] = Field([], description="The ranks on which it went wrong, the cause first.")
+    known_issue: str | None = Field(None, description="The known issue that explains this failure, with its link.")
+    measure: Measure | None = None
+    losses: Losses | None = None
+    evidence: dict[str, JsonValue] = {}
+
+
+class Attempt(BaseModel):
+    """One execution of a cell."""
+
+    outcome: Outcome
+    reason: str = Field("", description="Why, unless it passed.")
+    seconds: float = 0.0
+    checks: list[Check] = []
+    stacks: dict[str, str] = Field({}, description="Where each rank was when it was stopped, by rank.")
+    logs: dict[str, str] = Field({}, description="Each rank's log file, relative to the run's folder, by rank.")
+    gpus: list[str] = Field([], description="The UUIDs of the GPUs that it leased.")
+    node: str | None = Field(None, description="The machine that ran it.")
+    shims: list[str] = Field([], description="Workarounds without which it would not run on CPU.")
+    notes: list[str] = Field([], description="Things to act on that fail nothing, such as a known issue that is gone.")
+
+
+class CellResult(Attempt):
+    """A planned cell: its last attempt, and those before it."""
+
+    id: str = Field(description="suite/strategy/precision/devices; any name for a suite merged from another tool.")
+    again: str | None = Field(None, description="The command that repeats the cell; `-k CHECK` may be appended.")
+    earlier: list[Attempt] = []
+
+
+class Gpu(BaseModel):
+    uuid: str
+    name: str
+    capability: str = Field(description="Compute capability, such as 8.0.")
+    memory_mib: int
+
+
+class Machine(BaseModel):
+    """A machine that ran cells."""
+
+    name: str
+    platform: str = ""
+    cores: int = 0
+    driver: str | None = None
+    cuda: str | None = Field(None, description="The newest CUDA that the driver supports.")
+    gpus: list[Gpu] = []
+
+
+class SuiteStack(BaseModel):
+    """What one suite's cells ran on."""
+
+    environment: str = Field("", description="The image's tag or the environment's name: a hash of its inputs.")
+    image_digest: str | None = None
+    python: str = ""
+    cuda: str | None = None
+    nccl: str | None = None
+    packages: dict[str, str] = {}
+    sources: str = Field("", description="A hash of the suite's files and the kit's.")
+
+
+class Stack(BaseModel):
+    machines: list[Machine] = []
+    suites: dict[str, SuiteStack] = {}
+
+
+class Shard(BaseModel):
+    index: int = Field(description="From 1 to count.")
+    count: int
+    plan: str = Field(description="A hash of the whole plan's cell names, the same in all its shards.")
+    cells: list[str] = Field([], description="The whole plan's cell names, so that a lost shard's cells can be named.")
+
+
+class Record(BaseModel):
+    """A run of trainmatrix, or several merged."""
+
+    format: Literal[1] = 1
+    runtime: str
+    accelerator: str
+    run: str = ""
+    version: str = Field("", description="The version of trainmatrix that wrote it.")
+    started: datetime | None = None
+    seconds: float = 0.0
+    seed: int = 0
+    strict: bool = False
+    interrupted: bool = False
+    shard: Shard | None = None
+    overrides: list[str] = Field([], description="What --with was given.")
+    env: dict[str, str] = Field({}, description="What --env was given, with secrets masked.")
+    problems: list[str] = Field([], description="Failures of the machinery, such as a build or a missing shard.")
+    stack: Stack = Stack()
+    cells: list[CellResult]
+
+    def exit_code(self) -> int:
+        outcomes = {cell.outcome for cell in self.cells}
+        if self.interrupted:
+            return 130
+        if outcomes & WENT_WRONG:
+            return 1
+        if self.problems or Outcome.NOT_RUN in outcomes:
+            return 3
+        if self.strict and outcomes & {Outcome.SKIPPED, Outcome.FLAKY}:
+            return 1
+        return 0 if outcomes & {Outcome.PASSED, Outcome.FLAKY} else 3

@@ -1,0 +1,81 @@
+"""The one interface behind which Docker, uv environments and the current interpreter stand."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions:
+    """What a run asks of every runtime."""
+
+    run: str
+    accelerator: str
+    overrides: tuple[str, ...] = ()
+    base_image: str | None = None
+    cuda: str | None = None
+    driver: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a suite asks of its runtime. Relative paths among the requirements start at `directory`."""
+
+    suite: str
+    directory: Path
+    image: str | None = None
+    requirements: tuple[str, ...] = ()
+
+
+class WorkerProcess(Protocol):
+    """A running `python -m trainmatrix_kit.worker`, whose working directory is its suite's folder."""
+
+    def send(self, line: bytes) -> None:
+        """Write to its standard input. Raises OSError if it has gone."""
+
+    def lines(self) -> Iterator[bytes]:
+        """Whole lines of its standard output, until it ends."""
+
+    def log(self) -> str:
+        """The end of its standard error."""
+
+    def ending(self) -> str:
+        """How it ended, once `lines` has: "exit code 1", "killed for memory"."""
+
+    def stop(self) -> None:
+        """End it and all that it started, within 3 seconds. May be called twice, and from any thread."""
+
+
+class Environment(Protocol):
+    """A suite's packages, ready to use."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def image_digest(self) -> str | None: ...
+
+    @property
+    def built(self) -> bool:
+        """False if it was there already."""
+
+    def worker(self, env: Mapping[str, str], gpus: Sequence[str]) -> AbstractContextManager[WorkerProcess]:
+        """Start a worker that may use the GPUs with these UUIDs. It ends by itself if this process is killed."""
+
+    def shell(self, env: Mapping[str, str], gpus: Sequence[str]) -> int:
+        """Run a shell on this process's standard streams, in the suite's folder, and return its exit code."""
+
+
+class Runtime(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def prepare(self, needs: Needs, progress: Progress) -> Environment:
+        """Build what is missing. Raises BuildError for this suite, or MachineryError if nothing can go on."""
+
+    def cancel(self) -> None:
+        """Make a `prepare` in another thread give up at once."""
