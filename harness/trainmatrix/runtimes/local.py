@@ -1,0 +1,156 @@
+"""Workers and shells that run directly on this machine."""
+
+import os
+import subprocess
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from trainmatrix.errors import MachineryError
+from trainmatrix.resources import KIT
+from trainmatrix.runtimes.base import WorkerProcess
+from trainmatrix.runtimes.cache import cache_folder, digest
+from trainmatrix.runtimes.streams import GRACE_SECONDS, WORKER_ARGUMENTS, Tail, describe_exit, worker_variables
+from trainmatrix.runtimes.terminal import run_in_foreground
+
+# Inherited by all that a worker starts, so that a daemon can still be found when the worker itself was killed.
+MARK = "TRAINMATRIX_WORKER"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalEnvironment:
+    name: str
+    built: bool
+    python: Path
+    bin_folder: Path
+    directory: Path
+    inherited: Mapping[str, str]
+    image_digest: str | None = None
+
+    @contextmanager
+    def worker(self, env: Mapping[str, str], gpus: Sequence[str]) -> Iterator[WorkerProcess]:
+        process = LocalWorker([str(self.python), *WORKER_ARGUMENTS], self.directory, self._variables(env, gpus))
+        try:
+            yield process
+        finally:
+            process.close()
+
+    def shell(self, env: Mapping[str, str], gpus: Sequence[str]) -> int:
+        return run_in_foreground([os.environ.get("SHELL") or "sh"], self._variables(env, gpus), self.directory)
+
+    def _variables(self, env: Mapping[str, str], gpus: Sequence[str]) -> dict[str, str]:
+        given = {**self.inherited, "CUDA_VISIBLE_DEVICES": ",".join(gpus), **env}
+        return worker_variables(given, kit=str(_kit_folder()), bin_folder=str(self.bin_folder), path=os.defpath)
+
+
+def _kit_folder() -> Path:
+    """A folder that holds the kit alone. Its real parent may be this interpreter's whole site-packages."""
+    folder = cache_folder(f"kits/{digest(str(KIT))}")
+    with suppress(FileExistsError):
+        (folder / KIT.name).symlink_to(KIT)
+    return folder
+
+
+class LocalWorker:
+    def __init__(self, command: Sequence[str], directory: Path, variables: Mapping[str, str]) -> None:
+        self._mark = uuid.uuid4().hex
+        try:
+            self._process = subprocess.Popen(
+                command,
+                cwd=directory,
+                env={**variables, MARK: self._mark},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise MachineryError(f"cannot start a worker in {directory}: {error}") from error
+        self._log = Tail()
+        self._sending = threading.Lock()
+        self._drainer = threading.Thread(target=self._drain, daemon=True)
+        self._reaper = threading.Thread(target=self._reap, daemon=True)
+        self._drainer.start()
+        self._reaper.start()
+
+    def send(self, line: bytes) -> None:
+        assert self._process.stdin
+        with self._sending:
+            if self._process.stdin.closed:
+                raise BrokenPipeError("the worker was stopped")
+            self._process.stdin.write(line)
+            self._process.stdin.flush()
+
+    def lines(self) -> Iterator[bytes]:
+        assert self._process.stdout
+        with suppress(ValueError):  # closed under a reader that outlived the worker
+            yield from (line for line in self._process.stdout if line.endswith(b"\n"))
+
+    def log(self) -> str:
+        if self._process.returncode is not None:
+            self._drainer.join(1)
+        return self._log.text()
+
+    def ending(self) -> str:
+        self._reaper.join(GRACE_SECONDS)
+        code = self._process.returncode
+        return "it closed its output" if code is None else describe_exit(code)
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        # A sender that is stuck on a full pipe holds the lock; the kill below frees it.
+        if self._sending.acquire(timeout=0.2):
+            with suppress(OSError):
+                self._process.stdin.close()
+            self._sending.release()
+        self._reaper.join(GRACE_SECONDS)
+        if self._reaper.is_alive():
+            self._kill_all()
+            self._reaper.join(1)
+
+    def close(self) -> None:
+        self.stop()
+        assert self._process.stdout
+        if not self._reaper.is_alive():
+            self._process.stdout.close()
+
+    def _drain(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as stream:
+            while chunk := os.read(stream.fileno(), 65_536):
+                self._log.add(chunk)
+
+    def _reap(self) -> None:
+        self._process.wait()
+        # Survivors would hold their GPUs, and the pipe whose end tells the reader that the worker has gone.
+        self._kill_all()
+
+    def _kill_all(self) -> None:
+        deadline = time.monotonic() + 1
+        while (family := self._family()) and time.monotonic() < deadline:
+            for process in family:
+                with suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.01)
+
+    def _family(self) -> set[psutil.Process]:
+        found = set()
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                if os.getsid(pid) == self._process.pid or process.environ().get(MARK) == self._mark:
+                    found |= {process, *process.children(recursive=True)}
+        return {process for process in found if _alive(process)}
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

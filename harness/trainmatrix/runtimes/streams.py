@@ -1,0 +1,50 @@
+"""What local and contained workers share: how they are started, and how their end is told."""
+
+import os
+import signal
+import threading
+from collections.abc import Mapping
+
+WORKER_ARGUMENTS = ("-m", "trainmatrix_kit.worker")
+
+# How long a worker gets to end its cells after its input closes, before it is killed.
+GRACE_SECONDS = 1.5
+
+
+def worker_variables(given: Mapping[str, str], *, kit: str, bin_folder: str, path: str) -> dict[str, str]:
+    """`given`, with the kit importable and the environment's programs found first."""
+    return {
+        # Packages are compiled when they are installed, so this only keeps __pycache__ out of suites.
+        "PYTHONDONTWRITEBYTECODE": "1",
+        **given,
+        "PYTHONPATH": os.pathsep.join(filter(None, [kit, given.get("PYTHONPATH")])),
+        "PATH": os.pathsep.join(filter(None, [bin_folder, given.get("PATH", path)])),
+    }
+
+
+def describe_exit(code: int) -> str:
+    """`code` as subprocess gives it: negative for a signal."""
+    if code >= 0:
+        return f"exit code {code}"
+    if code == -signal.SIGKILL:
+        return "killed by SIGKILL, perhaps for memory"
+    try:
+        return f"killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"killed by signal {-code}"
+
+
+class Tail:
+    """The last bytes of a stream, however long it is."""
+
+    def __init__(self, limit: int = 32_768) -> None:
+        self._limit = limit
+        self._kept = b""
+        self._lock = threading.Lock()
+
+    def add(self, chunk: bytes) -> None:
+        with self._lock:
+            self._kept = (self._kept + chunk)[-self._limit :]
+
+    def text(self) -> str:
+        return self._kept.decode(errors="replace")
