@@ -55,6 +55,7 @@ class Check(BaseModel):
     measure: Measure | None = None
     losses: Losses | None = None
     evidence: dict[str, JsonValue] = {}
+    classname: str = Field("", description="The class or file of a test that was read from JUnit.")
 
 
 class Attempt(BaseModel):
@@ -139,6 +140,7 @@ class Record(BaseModel):
     overrides: list[str] = Field([], description="What --with was given.")
     env: dict[str, str] = Field({}, description="What --env was given, with secrets masked.")
     problems: list[str] = Field([], description="Failures of the machinery, such as a build or a missing shard.")
+    notes: list[str] = Field([], description="What a reader should know and that fails nothing.")
     stack: Stack = Stack()
     cells: list[CellResult]
 

@@ -1,0 +1,136 @@
+"""The smallest description of some cells, such as "every bf16 cell with 2 or more devices", that fits no passing cell.
+
+Sets of cells are integers with one bit for each cell. Cells that did not run, or that failed as a known issue, say
+nothing for or against a description and are left out.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from operator import and_, or_
+
+from trainmatrix.record import WENT_WRONG, Record
+from trainmatrix.reports.grid import point
+from trainmatrix.reports.overview import PASSING
+from trainmatrix.reports.text import plural
+
+_AXES = ("suite", "strategy", "precision")
+_MOST_ALTERNATIVES = 3
+
+
+@dataclass(frozen=True)
+class _Trait:
+    kind: str
+    words: str
+    cells: int
+    cost: float = 1.0
+
+
+@dataclass(frozen=True)
+class _Description:
+    traits: tuple[_Trait, ...]
+    cells: int
+
+    @property
+    def cost(self) -> float:
+        return sum(trait.cost for trait in self.traits)
+
+    def __str__(self) -> str:
+        kinds = {trait.kind: trait.words for trait in self.traits}
+        before = [kinds[axis] for axis in _AXES if axis in kinds]
+        after = [kinds[kind] for kind in ("devices", "hardware") if kind in kinds]
+        return " ".join(["every", *before, "cell", *after])
+
+
+class Describer:
+    def __init__(self, record: Record) -> None:
+        self._places: dict[str, int] = {}
+        self._axes: dict[str, dict[str, int]] = {axis: defaultdict(int) for axis in _AXES}
+        self._devices: dict[int, int] = defaultdict(int)
+        self._hardware: dict[str, int] = defaultdict(int)
+        self._passing = 0
+        for cell in record.cells:
+            if (at := point(cell.id)) is None or cell.outcome not in WENT_WRONG | PASSING:
+                continue
+            self._places[cell.id] = place = len(self._places)
+            bit = 1 << place
+            for axis in _AXES:
+                self._axes[axis][getattr(at, axis)] |= bit
+            self._devices[at.devices] |= bit
+            for gpu in cell.gpus:
+                self._hardware[f"that used {gpu if gpu.startswith(('GPU', 'MIG')) else 'GPU ' + gpu}"] |= bit
+            if cell.node:
+                self._hardware[f"that ran on {cell.node}"] |= bit
+            if cell.outcome in PASSING:
+                self._passing |= bit
+        self._all = (1 << len(self._places)) - 1
+
+    def describe(self, names: Sequence[str], parts: int = 3) -> str | None:
+        """None where the cells' own names say it as briefly, or no union of `parts` descriptions fits."""
+        if not all(name in self._places for name in names):
+            return None
+        group = reduce(or_, (1 << self._places[name] for name in names))
+        found = self._whole(group) or self._in_parts(group, parts)
+        if not found or (len(names) == 1 and found[0].cost >= 2) or 1 < len(names) <= len(found):
+            return None
+        if len(found) == 1 and [trait.kind for trait in found[0].traits] == ["hardware"]:
+            return f"only cells {found[0].traits[0].words}"
+        return ", and ".join(map(str, found))
+
+    def _whole(self, group: int) -> list[_Description]:
+        # A description that takes in cells which failed in another way would blame this cause for them.
+        def merit(description: _Description) -> tuple[int, float]:
+            return (description.cells & ~group).bit_count(), description.cost
+
+        best = min(self._fitting(group, lone=group.bit_count() == 1), key=merit, default=None)
+        return [best] if best else []
+
+    def _in_parts(self, group: int, parts: int) -> list[_Description]:
+        found: list[_Description] = []
+        while group and len(found) < parts:
+            fitting = self._fitting(group & -group, lone=False)
+            best = min(fitting, key=lambda each: (-(each.cells & group).bit_count(), each.cost), default=None)
+            if best is None:
+                break
+            found.append(best)
+            group &= ~best.cells
+        return [] if group else found
+
+    def _fitting(self, group: int, *, lone: bool) -> Iterator[_Description]:
+        """Every description that holds for all of the group and for no passing cell."""
+        choices = [self._axis_traits(axis, group) for axis in _AXES]
+        choices += [self._device_traits(group), [] if lone else self._hardware_traits(group)]
+        for choice in product(*([None, *traits] for traits in choices)):
+            traits = tuple(trait for trait in choice if trait)
+            cells = reduce(and_, (trait.cells for trait in traits), self._all)
+            if not cells & self._passing:
+                yield _Description(traits, cells)
+
+    def _axis_traits(self, axis: str, group: int) -> list[_Trait]:
+        values = {value: cells for value, cells in self._axes[axis].items() if cells & group}
+        if len(values) > _MOST_ALTERNATIVES:
+            return []
+        return [_Trait(axis, " or ".join(values), reduce(or_, values.values()), 1 + 0.75 * (len(values) - 1))]
+
+    def _device_traits(self, group: int) -> list[_Trait]:
+        used = sorted(count for count, cells in self._devices.items() if cells & group)
+        least, most = used[0], used[-1]
+
+        def trait(words: str, counts: Sequence[int], cost: float) -> _Trait:
+            return _Trait("devices", f"with {words}", reduce(or_, (self._devices[count] for count in counts)), cost)
+
+        traits = [
+            trait(f"{least} or more devices", [count for count in self._devices if count >= least], 1.1),
+            trait(f"at most {plural(most, 'device')}", [count for count in self._devices if count <= most], 1.2),
+        ]
+        if len(used) <= _MOST_ALTERNATIVES:
+            words = " or ".join([*map(str, used[:-1]), plural(most, "device")])
+            traits.append(trait(words, used, 1 + 0.75 * (len(used) - 1)))
+        return traits
+
+    def _hardware_traits(self, group: int) -> list[_Trait]:
+        # Dearer than an axis: a cell on every GPU of a machine used any one of them by necessity.
+        shared = [(words, cells) for words, cells in self._hardware.items() if cells & group == group]
+        return [_Trait("hardware", words, cells, 1.3 if " ran on " in words else 1.4) for words, cells in shared]

@@ -1,0 +1,135 @@
+"""The summary that ends a run in the terminal. What matters most comes last, where the eye rests."""
+
+from itertools import groupby
+
+from rich.console import Console
+from rich.text import Text
+
+from trainmatrix.record import Outcome, Record
+from trainmatrix.reports import github, overview
+from trainmatrix.reports.attribution import attribute
+from trainmatrix.reports.grid import Grid, grids, point
+from trainmatrix.reports.text import clip, first_line, first_lines, plural, printable, some
+
+_MOST_FAILURES = 200
+_MOST_REMARKS = 12
+_MOST_OTHERS = 40
+STYLES = {
+    Outcome.PASSED: "green",
+    Outcome.FAILED: "bold red",
+    Outcome.CRASHED: "bold red",
+    Outcome.TIMED_OUT: "bold red",
+    Outcome.FLAKY: "yellow",
+    Outcome.KNOWN_ISSUE: "yellow",
+    Outcome.SKIPPED: "cyan",
+    Outcome.UNSUPPORTED: "dim",
+    Outcome.NOT_RUN: "magenta",
+}
+_ASCII = {Outcome.PASSED: ".", Outcome.FAILED: "F", Outcome.UNSUPPORTED: "-"}
+
+
+def say(console: Console, text: str = "", style: str = "") -> None:
+    """Print text that may have come from a test: never as markup, as terminal codes or as a workflow command."""
+    text = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    console.print(Text(github.defuse(text) if github.in_actions() else text, style), soft_wrap=True)
+
+
+def print_summary(record: Record, console: Console) -> None:
+    """Under GitHub Actions it ends with the run's annotations."""
+    _print_matrix(record, console)
+    _print_failures(record, console)
+    _print_remarks(record, console)
+    _print_attribution(record, console)
+    if record.problems:
+        say(console)
+    for problem in record.problems:
+        say(console, "PROBLEM " + clip(problem.strip(), 4000).replace("\n", "\n  "), "magenta")
+    say(console)
+    say(console, overview.tally(record))
+    say(console, overview.check_tally(record))
+    say(console, f"{overview.verdict(record)} ({', '.join(overview.setting(record))})", _verdict_style(record))
+    if github.in_actions():
+        for line in github.annotations(record):
+            # Past rich, whose colour codes would keep the runner from seeing the command.
+            console.file.write(line.encode(console.encoding, "backslashreplace").decode(console.encoding) + "\n")
+        console.file.flush()
+
+
+def _verdict_style(record: Record) -> str:
+    return {0: "bold green", 1: "bold red"}.get(record.exit_code(), "bold magenta")
+
+
+def _print_matrix(record: Record, console: Console) -> None:
+    plain = not console.is_terminal or not console.encoding.startswith("utf")
+    marks = overview.MARKS | _ASCII if plain else overview.MARKS
+    found = grids(record.cells)
+    width = max((len(name) for grid in found for name in (grid.suite, *(f"  {row}" for row in grid.rows))), default=0)
+    for grid in found:
+        say(console)
+        _print_grid(grid, width, marks, console)
+    if found:
+        present = [outcome for outcome, count in overview.counts(record).items() if count]
+        say(console, "\n" + "  ".join(f"{marks[outcome]} {outcome}" for outcome in present), "dim")
+    if others := [cell for cell in record.cells if point(cell.id) is None]:
+        say(console)
+        for cell in others[:_MOST_OTHERS]:
+            say(console, f"{cell.outcome:<11} {cell.id} ({plural(len(cell.checks), 'check')})", STYLES[cell.outcome])
+        if len(others) > _MOST_OTHERS:
+            say(console, f"... and {len(others) - _MOST_OTHERS:,} more")
+
+
+def _print_grid(grid: Grid, width: int, marks: dict[Outcome, str], console: Console) -> None:
+    top, second = grid.suite.ljust(width), "  devices".ljust(width)
+    starts: dict[tuple[str, int], int] = {}
+    for precision, columns in groupby(grid.columns, key=lambda column: column[0]):
+        start = max(len(top), len(second)) + 3
+        top, second = top.ljust(start) + precision, second.ljust(start - 1)
+        for column in columns:
+            starts[column] = len(second) + 1
+            second += f" {column[1]}"
+    say(console, top, "bold")
+    say(console, second, "dim")
+    for strategy, row in grid.rows.items():
+        line = Text(
+            github.defuse("  " + first_line(strategy).encode(console.encoding, "replace").decode(console.encoding))
+        )
+        for column in grid.columns:
+            if cell := row.get(column):
+                line.append(" " * (starts[column] - len(line)))
+                line.append(marks[cell.outcome], STYLES[cell.outcome])
+        console.print(line, soft_wrap=True)
+
+
+def _print_failures(record: Record, console: Console) -> None:
+    found = [failure for cell in record.cells for failure in overview.failures(cell)]
+    for failure in found[:_MOST_FAILURES]:
+        say(console, "\n" + failure.heading, "bold red")
+        lines = first_lines(failure.message, 10)
+        if failure.check is None and failure.cell.stacks:
+            lines.append("each rank's stack is in report.html")
+        if failure.again:
+            lines.append(f"again: {failure.again}")
+        if lines:
+            say(console, "\n".join(f"  {line}" for line in lines))
+    if len(found) > _MOST_FAILURES:
+        say(console, f"\n... and {plural(len(found) - _MOST_FAILURES, 'more failure')}, all in report.html")
+
+
+def _print_remarks(record: Record, console: Console) -> None:
+    for kind, remarks in overview.remarks(record).items():
+        say(console, f"\n{kind}", "bold")
+        for remark, cells in list(remarks.items())[:_MOST_REMARKS]:
+            say(console, f"  {some(cells, 2)}: {remark}" if cells else f"  {remark}")
+        if len(remarks) > _MOST_REMARKS:
+            say(console, f"  ... and {len(remarks) - _MOST_REMARKS:,} more, all in report.html")
+
+
+def _print_attribution(record: Record, console: Console) -> None:
+    attribution = attribute(record)
+    if not attribution.causes:
+        return
+    say(console, "\nWhat went wrong" + (f": {attribution.overall}" if attribution.overall else ""), "bold")
+    for cause in attribution.causes:
+        say(console, f"  {cause.where}: {cause.what}")
+    if attribution.left_out:
+        say(console, f"  ... and {plural(attribution.left_out, 'rarer cause')}")
