@@ -1,0 +1,32 @@
+"""The `trainmatrix` command. Errors become a message and an exit code here, and nowhere else."""
+
+import io
+import os
+import sys
+
+from trainmatrix.cli.app import app
+from trainmatrix.errors import MachineryError, TrainmatrixError
+from trainmatrix.secrets import Masker
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="trainmatrix")
+    except TrainmatrixError as error:
+        _leave(str(error), error.exit_code)
+    except OSError as error:
+        _leave(str(error), MachineryError.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _leave(message: str, exit_code: int) -> None:
+    print(f"error: {Masker({}, os.environ).text(message)}", file=sys.stderr)
+    sys.exit(exit_code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""Which cells a run covers, and why any of them will not run. `make_plan` is a pure function."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from trainmatrix.cells import Cell, Pattern, select
+from trainmatrix.errors import UsageError
+from trainmatrix.hardware import Hardware, detect
+from trainmatrix.rules import Rule
+from trainmatrix.settings import Settings
+from trainmatrix.subsets import covering, share
+from trainmatrix.suites import MAX_CELLS, Suite, find_suites
+
+MAX_CPU_DEVICES = 4
+_LEAST_CAPABILITY = {"bf16": 8.0, "tf32": 8.0}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PlannedCell:
+    cell: Cell
+    # The outcome of a cell that will not run.
+    outcome: Literal["skipped", "unsupported"] | None = None
+    reason: str = ""
+    launch: str = "ranks"
+    timeout: float = 0.0
+    capability: float = 0.0
+    # Checks that are left out: their globs, and why.
+    skips: tuple[tuple[tuple[str, ...], str], ...] = ()
+    known_issues: tuple[Rule, ...] = ()
+    # Variables for this cell alone, set after the worker's imports.
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return self.cell.id
+
+    @property
+    def runs(self) -> bool:
+        return self.outcome is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    hardware: Hardware
+    suites: Mapping[str, Suite]
+    cells: tuple[PlannedCell, ...]
+    # The names of the cells of all shards together.
+    whole: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256("\n".join(sorted(self.whole)).encode(errors="replace")).hexdigest()[:16]
+
+    def only(self, keep: Callable[[PlannedCell], bool]) -> "Plan":
+        return replace(self, cells=tuple(filter(keep, self.cells)))
+
+
+def plan_here(settings: Settings) -> Plan:
+    """The plan for this machine and the suites on its disk."""
+    return make_plan(settings, find_suites(settings.suites), detect(settings.accelerator))
+
+
+def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware) -> Plan:
+    if (size := sum(suite.size for suite in suites)) > MAX_CELLS:
+        raise UsageError(f"The suites have {size:,} cells together, and the limit is {MAX_CELLS:,}. Give fewer.")
+    by_name = {suite.name: suite for suite in suites}
+    patterns = [Pattern.parse(text) for text in settings.patterns]
+    cells = [
+        _plan_cell(cell, by_name[cell.suite], hardware, settings, patterns)
+        for cell in select([cell for suite in suites for cell in suite.cells()], patterns)
+    ]
+    if settings.quick:
+        kept = covering([(planned.cell, planned.outcome) for planned in cells])
+        cells = [planned for planned in cells if planned.cell in kept]
+    whole = tuple(planned.id for planned in cells)
+    if settings.shard:
+        kept = share([(planned.cell, planned.outcome != "unsupported") for planned in cells], *settings.shard)
+        cells = [planned for planned in cells if planned.cell in kept]
+    used = {planned.cell.suite: by_name[planned.cell.suite] for planned in cells}
+    return Plan(hardware=hardware, suites=used, cells=tuple(cells), whole=whole)
+
+
+def _plan_cell(
+    cell: Cell, suite: Suite, hardware: Hardware, settings: Settings, patterns: Sequence[Pattern]
+) -> PlannedCell:
+    rules = [rule for rule in suite.rules if rule.holds(cell, hardware.accelerator)]
+    for rule in rules:
+        if rule.unsupported:
+            return PlannedCell(cell=cell, outcome="unsupported", reason=rule.unsupported)
+    capability = _LEAST_CAPABILITY.get(cell.precision, 0.0)
+    for rule in rules:
+        if rule.needs and not rule.checks:
+            best = max((gpu.capability for gpu in hardware.gpus), default=0.0)
+            if reason := _unmet(rule, hardware.accelerator, best):
+                return PlannedCell(cell=cell, outcome="skipped", reason=reason)
+            capability = max(capability, rule.capability or 0.0)
+    if reason := _lacking(cell, hardware, capability, patterns):
+        return PlannedCell(cell=cell, outcome="skipped", reason=reason)
+
+    weakest = min((gpu.capability for gpu in hardware.eligible(cell.devices, capability)), default=0.0)
+    skips = [(rule.checks, rule.leave_out or _unmet(rule, hardware.accelerator, weakest)) for rule in rules]
+    return PlannedCell(
+        cell=cell,
+        launch=next((rule.launch for rule in reversed(rules) if rule.launch), suite.launch),
+        timeout=settings.timeout or next((rule.timeout for rule in reversed(rules) if rule.timeout), suite.timeout),
+        capability=capability,
+        skips=tuple((checks, reason) for checks, reason in skips if checks and reason),
+        known_issues=tuple(rule for rule in rules if rule.known_issue),
+    )
+
+
+def _unmet(rule: Rule, accelerator: str, capability: float) -> str | None:
+    if rule.needs and rule.needs != accelerator:
+        need = f"needs {rule.needs.upper()}"
+    elif rule.capability and capability < rule.capability:
+        need = f"needs compute capability {rule.capability:.1f}, and this machine has {capability:.1f}"
+    else:
+        return None
+    return f"{need}: {rule.reason}" if rule.reason else need
+
+
+def _lacking(cell: Cell, hardware: Hardware, capability: float, patterns: Sequence[Pattern]) -> str | None:
+    if hardware.accelerator == "cuda":
+        return _lacking_gpus(cell, hardware, capability)
+    if cell.precision == "tf32":
+        return "tf32 needs CUDA"
+    if hardware.accelerator == "mps":
+        return f"needs {cell.devices} devices, and mps has one" if cell.devices > 1 else None
+    if cell.devices > MAX_CPU_DEVICES and not any(pattern.names_devices(cell) for pattern in patterns):
+        return f"over {MAX_CPU_DEVICES} CPU ranks run only when a pattern names the count, as in */*/*/{cell.devices}"
+    return None
+
+
+def _lacking_gpus(cell: Cell, hardware: Hardware, capability: float) -> str | None:
+    if len(hardware.gpus) < cell.devices:
+        return f"needs {cell.devices} GPUs, and this machine has {len(hardware.gpus)}"
+    if (whole := len(hardware.eligible(cell.devices))) < cell.devices:
+        return f"needs {cell.devices} whole GPUs, and this machine has {whole}: NCCL cannot join MIG instances"
+    if (able := len(hardware.eligible(cell.devices, capability))) < cell.devices:
+        weakest = min(gpu.capability for gpu in hardware.gpus)
+        has = f"only {able} of this machine's GPUs reach it" if able else f"this machine has {weakest:.1f}"
+        return f"needs compute capability {capability:.1f}, and {has}"
+    return None

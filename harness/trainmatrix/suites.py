@@ -1,0 +1,168 @@
+"""Finding suites and reading their suite.toml."""
+
+import itertools
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainmatrix import resources, rules
+from trainmatrix.cells import Cell, precision_name
+from trainmatrix.errors import UsageError
+from trainmatrix.runtimes.base import Needs
+from trainmatrix.suggestions import suggest
+from trainmatrix.tables import Table, read_toml
+
+FILE = "suite.toml"
+MAX_CELLS = 100_000
+MAX_DEVICES = 1024
+MAX_NAME = 100
+DEFAULT_TIMEOUT = 300.0
+
+_KEYS = ("requirements", "image", "launch", "preload", "command", "timeout", "env", "matrix", "rule")
+_FORBIDDEN = re.compile(r"[/\\*?\[\]\x00-\x1f\x7f]|^\.+$")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    name: str
+    directory: Path
+    strategies: tuple[str, ...] = ("default",)
+    precisions: tuple[str, ...] = ("fp32",)
+    devices: tuple[int, ...] = (1,)
+    image: str | None = None
+    requirements: tuple[str, ...] = ()
+    launch: str = "ranks"
+    preload: tuple[str, ...] = ()
+    command: tuple[str, ...] | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    env: Mapping[str, str] = field(default_factory=dict)
+    accelerator_env: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    rules: tuple[rules.Rule, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.strategies) * len(self.precisions) * len(self.devices)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(suite=self.name, directory=self.directory, image=self.image, requirements=self.requirements)
+
+    def cells(self) -> Iterator[Cell]:
+        return (Cell(self.name, *point) for point in itertools.product(self.strategies, self.precisions, self.devices))
+
+    def env_on(self, accelerator: str) -> dict[str, str]:
+        return {**self.env, **self.accelerator_env.get(accelerator, {})}
+
+
+def find_suites(places: Sequence[Path] = ()) -> list[Suite]:
+    """The suites in these folders, each a suite or a folder of suites. With none, the built-in ones."""
+    found: dict[str, Suite] = {}
+    for place in places or [resources.SUITES]:
+        for directory in _suite_folders(place):
+            suite = load_suite(directory)
+            other = found.setdefault(suite.name.lower(), suite)
+            if other.directory != suite.directory:
+                raise UsageError(f"{other.directory} and {directory} are both named {suite.name!r}. Rename one.")
+    return list(found.values())
+
+
+def _suite_folders(place: Path) -> list[Path]:
+    try:
+        if place.is_file() and place.name == FILE:
+            return [place.parent]
+        if not place.is_dir():
+            raise UsageError(f"There is no folder {place} to take suites from.")
+        if (place / FILE).exists():
+            return [place]
+        folders = sorted(child for child in place.iterdir() if (child / FILE).exists())
+    except OSError as error:
+        raise UsageError(f"Cannot look for suites in {place}: {error.strerror}.") from error
+    if not folders:
+        raise UsageError(f"No {FILE} is in {place} or in its folders. `trainmatrix init DIR` writes one.")
+    return folders
+
+
+def load_suite(directory: Path) -> Suite:
+    directory = directory.resolve()
+    source = str(directory / FILE)
+    table = Table(read_toml(directory / FILE), _KEYS, source)
+    if "matrix" not in table:
+        table.fail("matrix", "is missing. Add a [matrix] table with strategy, precision and devices.")
+    matrix = Table(table.raw("matrix"), ("strategy", "precision", "devices"), source, "matrix.")
+    for key in ("strategy", "precision", "devices"):
+        if key in matrix and not matrix.items(key):
+            matrix.fail(key, "is empty, so the suite has no cells. Name at least one.")
+    strategies = tuple(dict.fromkeys(_names(matrix, "strategy"))) or Suite.strategies
+    precisions = tuple(dict.fromkeys(map(precision_name, _names(matrix, "precision")))) or Suite.precisions
+    devices = matrix.integers("devices", 1, MAX_DEVICES) or Suite.devices
+    if (size := len(strategies) * len(precisions) * len(devices)) > MAX_CELLS:
+        table.fail("matrix", f"has {size:,} cells, and the limit is {MAX_CELLS:,}. Shorten its lists.")
+    axes = ([directory.name], strategies, precisions, [str(count) for count in devices])
+    env, accelerator_env = _env(table)
+    return Suite(
+        name=directory.name,
+        directory=directory,
+        strategies=strategies,
+        precisions=precisions,
+        devices=devices,
+        image=_image(table),
+        requirements=table.texts("requirements"),
+        launch=table.choice("launch", rules.LAUNCHES) or "ranks",
+        preload=table.texts("preload"),
+        command=_command(table),
+        timeout=table.positive("timeout") or DEFAULT_TIMEOUT,
+        env=env,
+        accelerator_env=accelerator_env,
+        rules=tuple(
+            rules.read_rule(Table(values, rules.KEYS, source, f"rule[{number}]."), directory, axes)
+            for number, values in enumerate(table.items("rule"), 1)
+        ),
+    )
+
+
+def _names(matrix: Table, key: str) -> list[str]:
+    names = [name.lower() for name in matrix.texts(key)]
+    for name in names:
+        if bad := _FORBIDDEN.search(name):
+            better = _FORBIDDEN.sub("-", name).strip("-") or "default"
+            matrix.fail(key, f"has {name!r}, but a name cannot hold {bad[0]!r}. Did you mean {better!r}?")
+        if len(name.encode()) > MAX_NAME:
+            matrix.fail(key, f"has a name longer than {MAX_NAME} bytes. Shorten {name[:30]!r}...")
+    return names
+
+
+def _image(table: Table) -> str | None:
+    image = table.text("image")
+    if image is None or not resources.IMAGES.is_dir():
+        return image
+    known = sorted(child.name for child in resources.IMAGES.iterdir() if child.is_dir())
+    if image.lower() not in known:
+        table.fail("image", f"cannot be {image!r}: it names a built-in image. {suggest(image, known)}")
+    return image.lower()
+
+
+def _command(table: Table) -> tuple[str, ...] | None:
+    if "command" not in table:
+        return None
+    words = table.raw("command")
+    try:
+        words = shlex.split(words) if isinstance(words, str) else table.items("command")
+    except ValueError as error:
+        table.fail("command", f"cannot be split into words: {error}.")
+    if not words or not words[0] or not all(isinstance(word, str | int | float) for word in words):
+        table.fail("command", 'must be a list of words, such as ["./run.sh", "--fast"].')
+    return tuple(map(str, words))
+
+
+def _env(table: Table) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
+    values = table.raw("env") if "env" in table else {}
+    if not isinstance(values, dict):
+        table.fail("env", 'must be a table: [env], then NAME = "value".')
+    nested = {name.lower(): value for name, value in values.items() if isinstance(value, dict)}
+    for name in nested:
+        if name not in rules.ACCELERATORS:
+            table.fail(f"env.{name}", f"is not an accelerator. {suggest(name, rules.ACCELERATORS)}")
+    plain = {name: value for name, value in values.items() if not isinstance(value, dict)}
+    return table.variables("env", plain), {name: table.variables(f"env.{name}", nested[name]) for name in nested}
