@@ -22,7 +22,9 @@ _EFFECTS = {
     ("timeout", "launch"): ("reason",),
     ("known_issue",): ("checks", "versions", "message", "link", "reproducer"),
 }
-KEYS = tuple(dict.fromkeys(["cells", "accelerator", *(key for own, rest in _EFFECTS.items() for key in own + rest)]))
+RULE_KEYS = tuple(
+    dict.fromkeys(["cells", "accelerator", *(key for own, rest in _EFFECTS.items() for key in own + rest)])
+)
 
 
 def check_matches(name: str, globs: Sequence[str]) -> bool:
@@ -115,7 +117,7 @@ def _check_effect(table: Table) -> None:
     if not stated:
         table.fail("cells", f"has no effect to go with it. Add one of {', '.join(sum(_EFFECTS, ()))}.")
     own, effect = next(iter(stated.items()))
-    for key in KEYS:
+    for key in RULE_KEYS:
         if key in table and key not in ("cells", "accelerator", *own, *_EFFECTS[own]):
             advice = "Use leave_out for checks." if key == "checks" else "A rule has one effect: write a second rule."
             table.fail(key, f"cannot go with {effect}. {advice}")

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainmatrix import resources, rules
+from trainmatrix import resources
 from trainmatrix.cells import Cell, precision_name
 from trainmatrix.errors import UsageError
+from trainmatrix.rules import ACCELERATORS, LAUNCHES, RULE_KEYS, Rule, read_rule
 from trainmatrix.runtimes.base import Needs
 from trainmatrix.suggestions import suggest
 from trainmatrix.tables import Table, read_toml
@@ -39,7 +40,7 @@ class Suite:
     timeout: float = DEFAULT_TIMEOUT
     env: Mapping[str, str] = field(default_factory=dict)
     accelerator_env: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    rules: tuple[rules.Rule, ...] = ()
+    rules: tuple[Rule, ...] = ()
 
     @property
     def size(self) -> int:
@@ -109,14 +110,14 @@ def load_suite(directory: Path) -> Suite:
         devices=devices,
         image=_image(table),
         requirements=table.texts("requirements"),
-        launch=table.choice("launch", rules.LAUNCHES) or "ranks",
+        launch=table.choice("launch", LAUNCHES) or "ranks",
         preload=table.texts("preload"),
         command=_command(table),
         timeout=table.positive("timeout") or DEFAULT_TIMEOUT,
         env=env,
         accelerator_env=accelerator_env,
         rules=tuple(
-            rules.read_rule(Table(values, rules.KEYS, source, f"rule[{number}]."), directory, axes)
+            read_rule(Table(values, RULE_KEYS, source, f"rule[{number}]."), directory, axes)
             for number, values in enumerate(table.items("rule"), 1)
         ),
     )
@@ -162,7 +163,7 @@ def _env(table: Table) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
         table.fail("env", 'must be a table: [env], then NAME = "value".')
     nested = {name.lower(): value for name, value in values.items() if isinstance(value, dict)}
     for name in nested:
-        if name not in rules.ACCELERATORS:
-            table.fail(f"env.{name}", f"is not an accelerator. {suggest(name, rules.ACCELERATORS)}")
+        if name not in ACCELERATORS:
+            table.fail(f"env.{name}", f"is not an accelerator. {suggest(name, ACCELERATORS)}")
     plain = {name: value for name, value in values.items() if not isinstance(value, dict)}
     return table.variables("env", plain), {name: table.variables(f"env.{name}", nested[name]) for name in nested}
