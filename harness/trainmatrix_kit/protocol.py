@@ -64,7 +64,10 @@ class CheckEnded(TypedDict):
 
 
 class File(TypedDict):
-    """`rank-N.log`, capped to its head and tail, or `rank-N.xml`: raw JUnit, the only result of a `command`."""
+    """`rank-N.log`, capped to its head and tail, or `rank-N.xml`: raw JUnit, the only result of a `command`.
+
+    Ranks that are started again after a failed check write `rank-N.2.xml`, and so on.
+    """
 
     kind: Literal["file"]
     ticket: int

@@ -1,0 +1,115 @@
+"""The checks that every cell gets. A suite takes them with `from trainmatrix_kit.checks import *`."""
+
+from dataclasses import replace
+
+import pytest
+
+from trainmatrix_kit.job import AdamW
+from trainmatrix_kit.judges import arithmetic, effect, identity, loading, scaling
+from trainmatrix_kit.reference import reference
+from trainmatrix_kit.trials import Trials
+
+__all__ = [
+    "test_accumulation",
+    "test_clipping",
+    "test_data",
+    "test_matches_reference",
+    "test_overflow",
+    "test_ranks_agree",
+    "test_reshard",
+    "test_resume",
+    "test_took_effect",
+]
+
+
+def require(wrong: list[str]) -> None:
+    """Fail the check with these lines, if there are any."""
+    if wrong:
+        pytest.fail("\n".join(wrong), pytrace=False)
+
+
+def test_matches_reference(trials: Trials) -> None:
+    """Every tensor changed, and its update and each step's loss match the float64 reference."""
+    require(arithmetic.against_reference(trials, trials.job()))
+
+
+def test_took_effect(trials: Trials) -> None:
+    """The precision, world size, devices, sharding and offload were observed."""
+    job = trials.job()
+    trained = trials.train(job)
+    trials.cell.record(**effect.summary(trained))
+    require(effect.against_layout(job, trials.layout(job), trained) + arithmetic.precision_shows(job, trained))
+
+
+def test_ranks_agree(trials: Trials) -> None:
+    """Replicated tensors are bit-identical on all ranks."""
+    if trials.cell.devices == 1:
+        pytest.skip("one device has no other to agree with")
+    copies = identity.replicas(trials.train(trials.job()))
+    if not copies:
+        pytest.skip("no tensor is on more than one rank")
+    trials.cell.record(**{"tensors compared": len(copies)})
+    require(identity.between_ranks(copies))
+
+
+def test_accumulation(trials: Trials) -> None:
+    """Micro-batches give the update of one large batch, also in a last, shorter window."""
+    # Eight micro-batches, in windows of three, three and two.
+    job = trials.job(batch_size=8, accumulation=3, steps=3)
+    require(arithmetic.against_reference(trials, job))
+
+
+def test_clipping(trials: Trials) -> None:
+    """The global gradient norm and the clipped update match the reference, at a limit that binds."""
+    job = trials.job(steps=3)
+    job = replace(job, clip=round(min(reference(job).gradient_norms) / 2, 2))
+    trials.cell.record(limit=job.clip, **{"reference norms": reference(job).gradient_norms})
+    require(arithmetic.against_reference(trials, job))
+
+
+def test_resume(trials: Trials) -> None:
+    """Saved mid-epoch and loaded into new objects, training ends bit-identical to an unbroken run."""
+    # An epoch has three steps. The break comes in the second epoch, when the loss scale has grown once and is on
+    # its way to growing again, and training goes on into the third.
+    job = trials.job(samples=48, steps=7, shuffle=True, dropout=0.1, optimizer=AdamW(), growth_interval=3)
+    checkpoint = trials.cell.directory("checkpoint")
+    unbroken = trials.train(job)
+    trials.train(replace(job, steps=4, save_to=checkpoint))
+    resumed = trials.train(replace(job, resume_from=checkpoint))
+    require(identity.after_resuming(unbroken, resumed, saved_at=4, steps=job.steps) or identity.unchanged(job, resumed))
+
+
+def test_reshard(trials: Trials) -> None:
+    """A checkpoint from this many devices continues correctly on half as many."""
+    if trials.cell.devices == 1:
+        pytest.skip("one device cannot be made fewer")
+    job = trials.job(optimizer=AdamW())
+    checkpoint, fewer = trials.cell.directory("checkpoint"), job.devices // 2
+    before = trials.train(replace(job, steps=2, save_to=checkpoint))
+    after = trials.train(replace(job, devices=fewer, resume_from=checkpoint))
+    earlier = next((account.losses for account in before if account.losses), [])
+    whole = [replace(account, losses=earlier + account.losses if account.losses else []) for account in after]
+    if wrong := arithmetic.against_reference(trials, job, whole):
+        require([*wrong, f"saved on {job.devices} devices after step 2, and continued on {fewer}"])
+
+
+def test_data(trials: Trials) -> None:
+    """The loader shows each sample once an epoch, reshuffles, and gathers evaluation results without padding."""
+    if not hasattr(trials.adapter, "read"):
+        pytest.skip("the adapter has no `read`")
+    job = trials.job(shuffle=True)
+    readings = trials.read(job)
+    trials.cell.record(**{"evaluation gathered": any(reading.evaluated is not None for reading in readings)})
+    require(loading.against_dataset(job, readings))
+
+
+def test_overflow(trials: Trials) -> None:
+    """In fp16, an overflow on one rank makes every rank skip that step and lower the scale."""
+    if trials.cell.precision != "fp16":
+        pytest.skip("only fp16 scales its loss")
+    # The rate is constant, as frameworks differ on whether a skipped step counts for the schedule.
+    job = trials.job(lr_decay=0.0)
+    job = replace(job, overflowing_sample=int(job.window(1)[-1]))
+    trained = trials.train(job)
+    trials.cell.record(**{"loss scales": trained[0].loss_scales})
+    require(scaling.around_overflow(job, trained, step=1) + arithmetic.against_reference(trials, job))

@@ -1,0 +1,127 @@
+"""A job: the training that a check asks of an adapter."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trainmatrix_kit import workload
+from trainmatrix_kit.workload import Array, Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sgd:
+    """`buffer = momentum * buffer + gradient; weight -= lr * buffer`."""
+
+    lr: float = 0.1
+    momentum: float = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW:
+    """With an epsilon as large as the gradients. The usual one makes the update blind to their size."""
+
+    lr: float = 0.01
+    betas: tuple[float, float] = (0.9, 0.99)
+    eps: float = 0.03
+    weight_decay: float = 0.1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One replica's share of one micro-batch."""
+
+    tokens: Array
+    labels: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One optimizer step, whose loss is the sum over all its labels, on all replicas, divided by `labels`."""
+
+    index: int
+    batches: list[Batch]
+    labels: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    strategy: str
+    precision: str
+    devices: int
+    accelerator: str
+    seed: int = 0
+
+    #: Optimizer steps from the start of training, those before a checkpoint and skipped ones included.
+    steps: int = 4
+    #: The size of the dataset. Training runs on into further epochs.
+    samples: int = 64
+    #: Samples in a micro-batch, over all replicas together.
+    batch_size: int = 16
+    #: Micro-batches in a step. An epoch's last step has those that remain.
+    accumulation: int = 1
+    #: If false, samples come in order. If true, any order will do that follows from `seed` and the epoch.
+    shuffle: bool = False
+    dropout: float = 0.0
+
+    optimizer: Sgd | AdamW = Sgd()
+    #: See `lr_factor`.
+    lr_decay: float = 0.15
+    #: The limit for the L2 norm of all gradients together.
+    clip: float | None = None
+
+    #: In fp16, the first loss scale. It doubles after `growth_interval` good steps and halves at every overflow.
+    loss_scale: float = 1024.0
+    growth_interval: int = 1000
+    #: The model makes one element of the embedding's gradient infinite on the rank that meets this sample.
+    overflowing_sample: int | None = None
+
+    #: A folder that all ranks see, to write a checkpoint into after the last step.
+    save_to: Path | None = None
+    #: A folder that a job has saved to, maybe from another number of devices, to go on from.
+    resume_from: Path | None = None
+
+    def initial_weights(self) -> Weights:
+        """A job that resumes starts from other weights, so that one which is not loaded shows."""
+        return workload.initial_weights(self.seed, draw=1 if self.resume_from else 0)
+
+    def random_seed(self, rank: int) -> int:
+        """For the generator that dropout draws from. It too differs in a job that resumes."""
+        return (self.seed + 1000 * rank + (500 if self.resume_from else 0)) % 2**32
+
+    def lr_factor(self, step: int) -> float:
+        """What the optimizer's learning rate is multiplied by in this step, counted from 0."""
+        return 1 / (1 + self.lr_decay * step)
+
+    def dataset(self, size: int | None = None) -> Batch:
+        tokens, labels = workload.samples(self.seed)
+        size = size or self.samples
+        return Batch(tokens[:size].copy(), labels[:size].copy())
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.samples // (self.batch_size * self.accumulation))
+
+    def window(self, step: int) -> Array:
+        """The numbers of the samples of one step."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        order = np.arange(self.samples)
+        if self.shuffle:
+            np.random.RandomState([self.seed % 2**32, 100 + epoch]).shuffle(order)
+        size = self.batch_size * self.accumulation
+        return order[position * size : (position + 1) * size]
+
+    def schedule(self, replica: int = 0, replicas: int = 1, start: int = 0) -> Iterator[Step]:
+        """The steps from `start` on, with this replica's data, for a loop that uses no loader of its framework's."""
+        if self.batch_size % replicas:
+            raise ValueError(f"a micro-batch of {self.batch_size} samples does not divide among {replicas} replicas")
+        data = self.dataset()
+        for index in range(start, self.steps):
+            window = self.window(index)
+            shares = [rows[replica::replicas] for rows in window.reshape(-1, self.batch_size)]
+            yield Step(
+                index=index,
+                batches=[Batch(data.tokens[rows], data.labels[rows]) for rows in shares],
+                labels=int((data.labels[window] != workload.IGNORE).sum()),
+            )

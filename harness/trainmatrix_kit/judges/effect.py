@@ -1,0 +1,125 @@
+"""Did the precision, the devices and the strategy take effect?"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trainmatrix_kit.adapter import Holding, Layout, Trained
+from trainmatrix_kit.job import Job
+from trainmatrix_kit.phrases import listed, ranks
+from trainmatrix_kit.workload import PARAMETERS
+
+_MATMUL_DTYPES = {"fp32": "float32", "tf32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+#: Shards are uneven where whole tensors or layers are dealt out, or the embeddings stay whole. This allows for
+#: that, and still tells one part in 2 from the whole and one part in 4 from one in 2.
+_UNEVENNESS = 0.2
+
+
+def against_layout(job: Job, layout: Layout, trained: Sequence[Trained]) -> list[str]:
+    """`job` must use SGD, whose state has one element for each parameter."""
+    evidence = [account.evidence for account in trained]
+    parameters, optimizer = [seen.parameters for seen in evidence], [seen.optimizer for seen in evidence]
+    lines = [
+        *_precision(job, trained),
+        *_world(job, layout, trained),
+        *_shares("parameters", parameters, layout.parameter_shards),
+        *_shares("optimizer state", optimizer, layout.optimizer_shards),
+        *_place("parameters", parameters, "cpu" if layout.parameters_offloaded else job.accelerator),
+        *_place("optimizer state", optimizer, "cpu" if layout.optimizer_offloaded else job.accelerator),
+    ]
+    if gradients := [seen.gradients for seen in evidence if seen.gradients]:
+        lines += _shares("gradients", gradients, layout.gradient_shards)
+    elif layout.gradient_shards > layout.parameter_shards:
+        lines.append("the strategy claims to shard gradients, and the adapter observed none")
+    return lines
+
+
+def summary(trained: Sequence[Trained]) -> dict[str, Any]:
+    evidence = [account.evidence for account in trained]
+
+    def shares(holdings: Sequence[Holding | None]) -> list[str]:
+        return [f"{held.elements / PARAMETERS:.0%} on {listed(sorted(held.devices))}" for held in holdings if held]
+
+    facts = {
+        "matmul dtypes": sorted(set().union(*(seen.matmul_dtypes for seen in evidence))),
+        "matmul devices by rank": [listed(sorted(seen.matmul_devices)) for seen in evidence],
+        "ranks that answered": evidence[0].ranks,
+        "backend": evidence[0].backend,
+        "parameters by rank": shares([seen.parameters for seen in evidence]),
+        "gradients by rank": shares([seen.gradients for seen in evidence]),
+        "optimizer state by rank": shares([seen.optimizer for seen in evidence]),
+        "samples by rank": [len(account.samples) for account in trained],
+        "loss scales": trained[0].loss_scales,
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _grouped(complaints: Sequence[str | None]) -> Iterator[str]:
+    """One line for each different complaint, with the ranks that it is about."""
+    for complaint in dict.fromkeys(filter(None, complaints)):
+        yield f"{ranks(rank for rank, own in enumerate(complaints) if own == complaint)}: {complaint}"
+
+
+def _kinds(devices: frozenset[str]) -> set[str]:
+    return {device.partition(":")[0] for device in devices}
+
+
+def _precision(job: Job, trained: Sequence[Trained]) -> Iterator[str]:
+    expected = _MATMUL_DTYPES[job.precision]
+    seen = [account.evidence.matmul_dtypes for account in trained]
+    yield from _grouped(
+        [None if own == {expected} else f"matmuls produced {listed(sorted(own))}, and not {expected}" for own in seen]
+    )
+    if job.precision == "fp16":
+        scaled = [account.loss_scales and min(account.loss_scales) > 1 for account in trained]
+        yield from _grouped([None if own else "fp16 ran without loss scaling" for own in scaled])
+
+
+def _world(job: Job, layout: Layout, trained: Sequence[Trained]) -> Iterator[str]:
+    evidence = [account.evidence for account in trained]
+    yield from _grouped(
+        [
+            None
+            if sorted(seen.ranks) == list(range(job.devices))
+            else f"a collective was answered by {len(seen.ranks)} of {job.devices} ranks ({listed(seen.ranks, 8)})"
+            for seen in evidence
+        ]
+    )
+    places = [seen.matmul_devices for seen in evidence]
+    yield from _grouped(
+        [
+            None if _kinds(own) == {job.accelerator} else f"matmuls ran on {listed(sorted(own))}, not {job.accelerator}"
+            for own in places
+        ]
+    )
+    if job.accelerator == "cuda" and job.devices > 1:
+        if len(used := set().union(*places)) != job.devices:
+            yield f"{job.devices} ranks computed on {listed(sorted(used), 8)}"
+        if others := {str(seen.backend) for seen in evidence if "nccl" not in str(seen.backend)}:
+            yield f"collectives between GPUs went through {listed(sorted(others))}, and not NCCL"
+    replicas = layout.replicas or job.devices
+    shares = {frozenset(account.samples) for account in trained if account.samples}
+    if len(shares) != replicas:
+        yield f"the ranks trained on {len(shares)} different shares of the data, and not {replicas}"
+
+
+def _shares(what: str, holdings: Sequence[Holding], shards: int) -> Iterator[str]:
+    shares = [held.elements / PARAMETERS for held in holdings]
+    least, most = (0.99, 1.1) if shards == 1 else (1e-9, 1 / shards + _UNEVENNESS)
+    claim = "all" if shards == 1 else f"about 1/{shards}"
+    for rank, share in enumerate(shares):
+        if not least <= share <= most:
+            amount = "all" if 0.99 <= share <= 1.01 else f"{share:.0%} of the"
+            yield f"rank {rank} holds {amount} {what}, and should hold {claim}"
+    if shards > 1 and sum(shares) < 0.99 * len(shares) / shards:
+        yield f"all ranks together hold {sum(shares):.0%} of the {what}, and should hold {len(shares) / shards:.0%}"
+
+
+def _place(what: str, holdings: Sequence[Holding], expected: str) -> Iterator[str]:
+    yield from _grouped(
+        [
+            f"{what} on {listed(sorted(held.devices))}, and not on {expected}"
+            if _kinds(held.devices) - {expected}
+            else None
+            for held in holdings
+        ]
+    )

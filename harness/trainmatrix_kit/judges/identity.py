@@ -1,0 +1,111 @@
+"""Is what must be bit-identical so: on all ranks, and with or without a break for a checkpoint?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainmatrix_kit.adapter import Trained
+from trainmatrix_kit.comparison import number
+from trainmatrix_kit.job import Job
+from trainmatrix_kit.phrases import listed, ranks
+from trainmatrix_kit.workload import SHAPES, Array
+
+
+def _difference(first: Array, second: Array) -> str | None:
+    if first.shape != second.shape:
+        return f"in shape, {first.shape} against {second.shape}"
+    if not (count := np.count_nonzero(first != second)):
+        return None
+    with np.errstate(all="ignore"):
+        largest = float(np.abs(first.astype(np.float64) - second).max())
+    return f"in {count} of {first.size} elements, by up to {number(largest)}"
+
+
+def replicas(trained: Sequence[Trained]) -> dict[str, dict[int, Array]]:
+    """The copies, by rank, of each tensor that more than one rank returned."""
+    copies: dict[str, dict[int, Array]] = {}
+    for rank, account in enumerate(trained):
+        for name, value in account.weights.items():
+            copies.setdefault(name, {})[rank] = value
+        for name, value in (account.replicated or {}).items():
+            copies.setdefault(f"the working copy of {name}", {})[rank] = value
+    return {name: by_rank for name, by_rank in copies.items() if len(by_rank) > 1}
+
+
+def between_ranks(copies: dict[str, dict[int, Array]]) -> list[str]:
+    wrong: dict[str, str] = {}
+    for name, by_rank in copies.items():
+        camps: dict[bytes, list[int]] = {}
+        for rank, value in by_rank.items():
+            camps.setdefault(value.tobytes(), []).append(rank)
+        if len(camps) > 1:
+            most, *others = sorted(camps.values(), key=len, reverse=True)
+            how = _difference(by_rank[most[0]], by_rank[others[0][0]]) or "in its bits"
+            strays = ranks(rank for camp in others for rank in camp)
+            wrong[name] = f"{name} on {strays} differs from that on {ranks(most)} {how}"
+    if not wrong:
+        return []
+    return [next(iter(wrong.values())), f"{len(wrong)} of {len(copies)} replicated tensors differ: {listed(wrong)}"]
+
+
+def after_resuming(unbroken: Sequence[Trained], resumed: Sequence[Trained], *, saved_at: int, steps: int) -> list[str]:
+    """The differences, ordered so that the first line is the likeliest cause of the others."""
+    if missing := [name for name in SHAPES if not any(name in account.weights for account in resumed)]:
+        return [f"no rank returned {listed(missing)}"]
+    if counts := {len(account.losses) for account in resumed if account.losses} - {steps - saved_at}:
+        return [f"resumed after step {saved_at} of {steps}, training ran {listed(sorted(counts))} more steps"]
+    found: dict[str, list[int]] = {}
+    for rank, (whole, part) in enumerate(zip(unbroken, resumed, strict=True)):
+        for line in _differences(whole, part, saved_at, steps):
+            found.setdefault(line, []).append(rank)
+    lines = [line if len(where) == len(resumed) else f"{ranks(where)}: {line}" for line, where in found.items()]
+    return lines[:6]
+
+
+def _differences(whole: Trained, part: Trained, saved_at: int, steps: int) -> list[str]:
+    lines = []
+    expected_samples = whole.samples[len(whole.samples) * saved_at // steps :]
+    if part.samples != expected_samples:
+        lines.append(
+            f"the data position was not restored: training went on with samples {listed(part.samples)},"
+            f" and not {listed(expected_samples)}"
+        )
+    first_loss = None
+    for what, expected, seen in (
+        ("learning rate", whole.learning_rates, part.learning_rates),
+        ("loss scale", whole.loss_scales, part.loss_scales),
+        ("loss", whole.losses, part.losses),
+    ):
+        if len(seen) != len(expected[saved_at:]):
+            lines.append(
+                f"there are {len(seen)} values of the {what} after resuming, and not {len(expected[saved_at:])}"
+            )
+        pairs = enumerate(zip(seen, expected[saved_at:], strict=False), start=saved_at + 1)
+        if first := next(((step, pair) for step, pair in pairs if pair[0] != pair[1]), None):
+            step, (value, unbroken) = first
+            lines.append(
+                f"the {what} of step {step} is {value:.8g} after resuming, and {unbroken:.8g} in an unbroken run"
+            )
+            first_loss = step if what == "loss" else None
+    wrong = {
+        name: how
+        for name, value in whole.weights.items()
+        if (how := _difference(value, part.weights[name]) if name in part.weights else "by being absent")
+    }
+    if wrong:
+        name, how = next(iter(wrong.items()))
+        only_arithmetic = len(lines) <= (first_loss is not None)
+        lines.append(
+            f"{name} ends different from an unbroken run's {how}; {len(wrong)} of {len(whole.weights)} tensors"
+        )
+        if only_arithmetic and whole.losses:
+            suspect = "the weights or dropout's random state" if first_loss == saved_at + 1 else "the optimizer's state"
+            lines.append(f"saved after step {saved_at}; suspect {suspect}")
+    return lines
+
+
+def unchanged(job: Job, trained: Sequence[Trained]) -> list[str]:
+    """Two runs that both learn nothing would be identical too."""
+    initial = job.initial_weights()
+    names = [name for account in trained for name, value in account.weights.items() if (value == initial[name]).all()]
+    return [f"{listed(dict.fromkeys(names))} never changed, so resuming proves nothing"] if names else []

@@ -1,0 +1,23 @@
+"""Did every rank lower the loss scale at an overflow, and only then?"""
+
+from collections.abc import Sequence
+
+from trainmatrix_kit.adapter import Trained
+from trainmatrix_kit.job import Job
+from trainmatrix_kit.phrases import listed
+
+
+def around_overflow(job: Job, trained: Sequence[Trained], step: int) -> list[str]:
+    """`step` overflowed, counted from 0, and was not the first."""
+    lines = []
+    for rank, scales in enumerate(account.loss_scales for account in trained):
+        history = f"its scales were {listed((f'{scale:g}' for scale in scales), 8)}"
+        if len(scales) != job.steps:
+            lines.append(f"rank {rank} returned {len(scales)} loss scales for {job.steps} steps")
+        elif not scales[step] < scales[step - 1]:
+            lines.append(f"rank {rank} did not lower the loss scale at the overflow in step {step + 1}; {history}")
+        elif scales[-1] != scales[step]:
+            lines.append(f"rank {rank} changed the loss scale after the overflow had passed; {history}")
+        elif scales != trained[0].loss_scales:
+            lines.append(f"rank {rank} has other loss scales than rank 0; {history}")
+    return lines

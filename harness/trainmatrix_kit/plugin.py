@@ -1,0 +1,69 @@
+"""The pytest plugin that every suite's tests run with: the `cell` and `trials` fixtures and the `cells` mark."""
+
+import os
+from fnmatch import fnmatchcase
+from typing import Any
+
+import pytest
+
+from trainmatrix_kit import guests
+from trainmatrix_kit.cell import Cell
+from trainmatrix_kit.trials import Trials
+
+_CELL = pytest.StashKey[Cell]()
+
+
+def cell_of(config: pytest.Config) -> Cell:
+    return config.stash[_CELL]
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "cells(*patterns): the test belongs only to the cells that match a pattern")
+    if "TRAINMATRIX_CELL" not in os.environ:
+        raise pytest.UsageError("set TRAINMATRIX_CELL to a cell's name, or run this from `trainmatrix shell CELL`")
+    config.stash[_CELL] = Cell.from_environment()
+
+
+def _belongs(item: pytest.Item, cell: Cell) -> bool:
+    parts = cell.id.split("/")
+    return all(
+        any(all(map(fnmatchcase, parts, pattern.split("/"))) for pattern in mark.args)
+        for mark in item.iter_markers("cells")
+    )
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    errand = guests.read_errand()
+    wanted = [item.nodeid == errand.nodeid if errand else _belongs(item, cell_of(config)) for item in items]
+    config.hook.pytest_deselected(items=[item for item, keep in zip(items, wanted, strict=True) if not keep])
+    items[:] = [item for item, keep in zip(items, wanted, strict=True) if keep]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    cell_of(item.config).begin_check()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    if errand := guests.read_errand():
+        adapter: Any = pyfuncitem.funcargs["adapter"]
+        guests.run_errand(cell_of(pyfuncitem.config), lambda: adapter.train(errand.job))
+        return True
+    return None
+
+
+@pytest.fixture(scope="session")
+def cell(pytestconfig: pytest.Config) -> Cell:
+    return cell_of(pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def _trained() -> dict[Any, Any]:
+    return {}
+
+
+@pytest.fixture
+def trials(cell: Cell, adapter: Any, request: pytest.FixtureRequest, _trained: dict[Any, Any]) -> Trials:
+    """Runs jobs through the suite's `adapter` fixture, on all ranks."""
+    return Trials(cell, adapter, request.node.nodeid, _trained.setdefault(id(adapter), (adapter, {}))[1])

@@ -1,0 +1,38 @@
+"""Ports for a rendezvous that no other cell, in this run or another, can be given at the same time."""
+
+import contextlib
+import random
+import socket
+import sys
+from collections.abc import Iterator
+
+BLOCK = 32
+# Below the range from which the kernel serves outgoing connections, so that none of those takes a reserved port,
+# and above the one that Ray gives to its workers.
+_FIRST, _LAST = 20_000, 32_000
+
+
+@contextlib.contextmanager
+def reserve_ports() -> Iterator[int]:
+    """The first of `BLOCK` free ports in a row."""
+    blocks = range(_FIRST, _LAST, BLOCK)
+    for first in random.SystemRandom().sample(blocks, len(blocks)):
+        # The lock is a socket, so that the kernel frees it however its holder ends.
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as lock:
+            try:
+                lock.bind(("127.0.0.1", first))
+                for port in range(first, first + BLOCK):
+                    _probe(port)
+            except OSError:
+                continue
+            yield first
+            return
+    raise OSError(f"no {BLOCK} ports in a row are free between {_FIRST} and {_LAST}")
+
+
+def _probe(port: int) -> None:
+    with socket.socket() as probe:
+        if sys.platform == "linux":
+            # Servers set this too, so a connection that lingers after its end does not stand in their way.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("127.0.0.1", port))

@@ -1,0 +1,34 @@
+"""The workload as a torch module, and ways to observe it, for every adapter whose framework is built on torch."""
+
+from trainmatrix_kit.pytorch.model import Block, Transformer, loss_sum
+from trainmatrix_kit.pytorch.observe import arrays, evidence, holding, optimizer_state
+from trainmatrix_kit.pytorch.setup import (
+    DTYPES,
+    Samples,
+    await_rendezvous,
+    device_of,
+    join_ranks,
+    optimizer_for,
+    optimizer_settings,
+    schedule_for,
+    seed,
+)
+
+__all__ = [
+    "DTYPES",
+    "Block",
+    "Samples",
+    "Transformer",
+    "arrays",
+    "await_rendezvous",
+    "device_of",
+    "evidence",
+    "holding",
+    "join_ranks",
+    "loss_sum",
+    "optimizer_for",
+    "optimizer_settings",
+    "optimizer_state",
+    "schedule_for",
+    "seed",
+]

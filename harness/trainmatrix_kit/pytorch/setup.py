@@ -1,0 +1,79 @@
+"""A job's device, process group, optimizer, schedule and dataset, in torch's terms."""
+
+import os
+import socket
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainmatrix_kit.job import Job, Sgd
+
+#: What each precision computes in.
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def device_of(accelerator: str) -> torch.device:
+    """This rank's device, which on CUDA also becomes the current one."""
+    if accelerator != "cuda":
+        return torch.device(accelerator)
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    return device
+
+
+def await_rendezvous() -> None:
+    """Call this before a framework starts the process group: torch sleeps for a second if rank 0 is not there yet."""
+    if dist.is_initialized() or int(os.environ.get("RANK", 0)) == 0:
+        return
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))) == 0:
+                return
+        time.sleep(0.01)
+
+
+def join_ranks(accelerator: str) -> torch.device:
+    """Start the default process group, over NCCL on CUDA and gloo elsewhere, and return this rank's device."""
+    device = device_of(accelerator)
+    if not dist.is_initialized():
+        await_rendezvous()
+        dist.init_process_group("nccl" if accelerator == "cuda" else "gloo")
+    return device
+
+
+def seed(job: Job, rank: int) -> None:
+    torch.manual_seed(job.random_seed(rank))
+
+
+def optimizer_settings(job: Job) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    return torch.optim.SGD if isinstance(job.optimizer, Sgd) else torch.optim.AdamW, asdict(job.optimizer)
+
+
+def optimizer_for(job: Job, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    kind, settings = optimizer_settings(job)
+    return kind(parameters, **settings)
+
+
+def schedule_for(job: Job, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:
+    # A lambda, since LambdaLR would put the attributes of any other callable into its state.
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: job.lr_factor(step))
+
+
+class Samples(torch.utils.data.Dataset):
+    """The job's dataset, for a framework's loader: `{"tokens": ..., "labels": ...}` for each sample."""
+
+    def __init__(self, job: Job, size: int | None = None) -> None:
+        data = job.dataset(size)
+        self.tokens, self.labels = torch.from_numpy(data.tokens), torch.from_numpy(data.labels)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        return {"tokens": self.tokens[index], "labels": self.labels[index]}

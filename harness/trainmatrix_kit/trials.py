@@ -1,0 +1,58 @@
+"""Runs jobs through a suite's adapter and brings every rank's account together."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from trainmatrix_kit.adapter import Adapter, Layout, Reading, Trained
+from trainmatrix_kit.cell import Cell
+from trainmatrix_kit.guests import Errand, run_on_guests
+from trainmatrix_kit.job import Job
+
+T = TypeVar("T")
+
+
+class Trials:
+    """Every rank calls the same methods in the same order, and gets the same answers."""
+
+    def __init__(self, cell: Cell, adapter: Adapter, nodeid: str, trained: dict[Job, list[Trained]]) -> None:
+        """`nodeid` is the running test, and `trained` what this adapter has trained in earlier ones."""
+        self.cell = cell
+        self.adapter = adapter
+        self._nodeid = nodeid
+        self._trained = trained
+
+    def job(self, **changes: Any) -> Job:
+        cell = self.cell
+        standard = Job(
+            strategy=cell.strategy,
+            precision=cell.precision,
+            devices=cell.devices,
+            accelerator=cell.accelerator,
+            seed=cell.seed,
+        )
+        return replace(standard, **changes)
+
+    def layout(self, job: Job) -> Layout:
+        return self.adapter.layout(job) if hasattr(self.adapter, "layout") else Layout()
+
+    def train(self, job: Job) -> list[Trained]:
+        """Each rank's account. Checks that look at one job from several sides train it once."""
+        if job not in self._trained:
+            if job.devices != self.cell.devices and self.cell.processes > 1:
+                results = run_on_guests(self.cell, job.devices, Errand(self._nodeid, job))
+            else:
+                results = self.cell.gather(self.adapter.train(job))
+            self._trained[job] = _by_rank(results, Trained, job)
+        return self._trained[job]
+
+    def read(self, job: Job) -> list[Reading]:
+        return _by_rank(self.cell.gather(self.adapter.read(job)), Reading, job)
+
+
+def _by_rank(results: list[Any], kind: type[T], job: Job) -> list[T]:
+    flat = [item for result in results for item in (result if isinstance(result, list) else [result])]
+    if strangers := [item for item in flat if not isinstance(item, kind)]:
+        raise TypeError(f"the adapter returned {type(strangers[0]).__name__}, where {kind.__name__} was expected")
+    if len(flat) != job.devices:
+        raise AssertionError(f"{len(flat)} ranks gave a result, and the job has {job.devices} devices")
+    return flat

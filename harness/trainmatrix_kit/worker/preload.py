@@ -1,0 +1,82 @@
+"""Does once what every rank would otherwise do, and proves that the process is still safe to fork."""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import importlib.metadata
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainmatrix_kit.worker import processes
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
+# jemalloc, which Arrow brings along, starts this thread again in a forked child.
+_FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Past the limit, print the stack and die of SIGALRM. It needs no thread, and works while C code hangs."""
+    faulthandler.register(signal.SIGALRM, chain=True)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    faulthandler.unregister(signal.SIGALRM)
+
+
+def preload(modules: list[str]) -> None:
+    sys.path.insert(0, os.getcwd())
+    gc.disable()
+    for module in modules:
+        importlib.import_module(module)
+    importlib.import_module("trainmatrix_kit.worker.session").warm_up()
+    # Frozen objects are never scanned again, so a forked rank neither copies their pages nor spends time on them.
+    gc.freeze()
+    gc.enable()
+
+
+def installed_packages() -> dict[str, str]:
+    packages: dict[str, str] = {}
+    for distribution in importlib.metadata.distributions():
+        metadata = distribution.metadata
+        if metadata and (name := metadata.get("Name")):
+            packages.setdefault(re.sub(r"[-_.]+", "-", name).lower(), metadata["Version"])
+    return dict(sorted(packages.items()))
+
+
+def why_forking_is_unsafe() -> str | None:
+    if sys.platform != "linux":
+        return "system libraries are not safe to fork on this platform"
+    _, status = os.waitpid(processes.fork(_try_cuda), 0)
+    if code := os.waitstatus_to_exitcode(status):
+        initialised = code == _CUDA_ERROR_NOT_INITIALIZED
+        return "an import initialised CUDA" if initialised else f"a trial fork {processes.describe_exit(code)}"
+    # Counted after the trial, since pools that know about forking, such as OpenBLAS's, have wound down by then.
+    if threads := _other_threads():
+        return f"an import started threads ({', '.join(threads)})"
+    return None
+
+
+def _try_cuda() -> int:
+    """The driver refuses to start in the child of a process in which it has started."""
+    if "libcuda.so" not in Path("/proc/self/maps").read_text(errors="replace"):
+        return 0
+    code = ctypes.CDLL("libcuda.so.1").cuInit(0)
+    return code if code == _CUDA_ERROR_NOT_INITIALIZED else 0
+
+
+def _other_threads() -> list[str]:
+    known = {thread.native_id: thread.name for thread in threading.enumerate()}
+    names = set()
+    for task in Path("/proc/self/task").iterdir():
+        if int(task.name) != os.getpid():
+            with contextlib.suppress(OSError):
+                names.add(known.get(int(task.name)) or (task / "comm").read_text().strip())
+    return sorted(names - _FORK_SAFE_THREADS)

@@ -1,0 +1,103 @@
+"""Starting a rank: forked, in a new interpreter, or as the suite's own command."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmatrix_kit.channel import Channel
+from trainmatrix_kit.protocol import Run
+from trainmatrix_kit.worker import processes
+from trainmatrix_kit.worker.logs import CappedLog
+
+
+@dataclass(kw_only=True)
+class Rank:
+    number: int
+    pid: int
+    files: Path
+    channel: Channel | None = None
+    code: int | None = None
+    collected: list[str] | None = None
+    waiting: bool = False
+    finished: bool = False
+
+
+class Launcher:
+    def __init__(self, run: Run, *, cold: bool, close: Callable[[], None]) -> None:
+        """`close` shuts, in a new rank, the descriptors that only the supervisor may hold."""
+        self._run, self._cold, self._close = run, cold, close
+
+    def start(
+        self, number: int, files: Path, env: Mapping[str, str], log: CappedLog, ended: Sequence[str] | None
+    ) -> Rank:
+        """`ended` lists the checks to leave out, and is None for a guest, which reports to nobody."""
+        reports = ended is not None and not self._run["command"]
+        ours, theirs = socket.socketpair() if reports else (None, None)
+
+        def child() -> int:
+            os.setsid()
+            processes.die_with_parent()
+            os.dup2(log.writable, 1)
+            os.dup2(log.writable, 2)
+            self._close()
+            if ours:
+                ours.close()
+            os.environ.update(env, TRAINMATRIX_JUNIT=f"{files}.xml")
+            if command := self._run["command"]:
+                return _execute(command)
+            return self._pytest(files, theirs.detach() if theirs else None, ended or [])
+
+        rank = Rank(number=number, pid=processes.fork(child), files=files, channel=Channel(ours) if ours else None)
+        if theirs:
+            theirs.close()
+        return rank
+
+    def _pytest(self, files: Path, channel: int | None, ended: Sequence[str]) -> int:
+        from trainmatrix_kit.worker import session
+
+        orders = session.Orders(
+            channel=channel, files=str(files), keyword=self._run["keyword"], skips=self._run["skips"], ended=list(ended)
+        )
+        if self._cold:
+            if channel is not None:
+                os.set_inheritable(channel, True)
+            return _execute([sys.executable, "-u", "-m", session.__name__, json.dumps(orders)])
+        tempfile.tempdir = None
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        return session.run_session(orders)
+
+
+def _execute(command: Sequence[str]) -> int:
+    try:
+        os.execvp(command[0], list(command))
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+
+
+def stacks_of(ranks: Sequence[Rank]) -> dict[str, str]:
+    """Ask the Python ranks that are alive where they are."""
+    from trainmatrix_kit.worker.session import STACK_SIGNAL
+
+    files = {rank.number: Path(f"{rank.files}.stack") for rank in ranks if rank.code is None}
+    files = {number: file for number, file in files.items() if file.exists()}
+    for rank in ranks:
+        if rank.number in files:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rank.pid, STACK_SIGNAL)
+    stacks: dict[str, str] = {}
+    deadline = time.monotonic() + 2
+    while files and time.monotonic() < deadline:
+        time.sleep(0.05)
+        earlier, stacks = stacks, {str(number): file.read_text(errors="replace") for number, file in files.items()}
+        if stacks == earlier and all(stacks.values()):
+            break
+    return {number: stack or "it did not answer the signal that asks for its stack" for number, stack in stacks.items()}

@@ -1,0 +1,35 @@
+"""The environment variables of a worker and of a rank."""
+
+import os
+from pathlib import Path
+
+from trainmatrix_kit.cell import LAUNCHER_VARIABLES
+from trainmatrix_kit.protocol import Run
+
+
+def prepare_worker(home: Path) -> None:
+    for name in LAUNCHER_VARIABLES:
+        os.environ.pop(name, None)
+    # One thread a rank, as torchrun has it. A pool of threads would also not survive the fork.
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, os.environ.get("OMP_NUM_THREADS", "1"))
+    loopback = "lo" if Path("/proc/self").is_dir() else "lo0"
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
+        os.environ.setdefault(name, loopback)
+    os.environ["TRAINMATRIX_REFERENCES"] = str(home / "references")
+
+
+def cell_variables(run: Run, scratch: Path) -> dict[str, str]:
+    _, strategy, precision, devices = run["cell"].split("/")
+    return {
+        **run["env"],
+        "CUDA_VISIBLE_DEVICES": ",".join(run["gpus"]),
+        "TMPDIR": str(scratch),
+        "TRAINMATRIX_CELL": run["cell"],
+        "TRAINMATRIX_STRATEGY": strategy,
+        "TRAINMATRIX_PRECISION": precision,
+        "TRAINMATRIX_DEVICES": devices,
+        "TRAINMATRIX_ACCELERATOR": run["accelerator"],
+        "TRAINMATRIX_SEED": str(run["seed"]),
+        "TRAINMATRIX_SCRATCH": str(scratch),
+    }
