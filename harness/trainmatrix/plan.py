@@ -31,10 +31,19 @@ class PlannedCell:
     known_issues: tuple[Rule, ...] = ()
     # Variables for this cell alone, set after the worker's imports.
     env: Mapping[str, str] = field(default_factory=dict)
+    # In place of the run's -k.
+    keyword: str | None = None
+    # Tells apart the entries of a plan that holds one cell several times, as with different variables.
+    variant: str = ""
 
     @property
     def id(self) -> str:
-        return self.cell.id
+        return f"{self.cell.id}+{self.variant}" if self.variant else self.cell.id
+
+    @property
+    def ranks(self) -> int:
+        """How many processes report on each check."""
+        return self.cell.devices if self.launch == "ranks" else 1
 
     @property
     def runs(self) -> bool:
@@ -48,13 +57,17 @@ class Plan:
     cells: tuple[PlannedCell, ...]
     # The names of the cells of all shards together.
     whole: tuple[str, ...] = ()
+    # Whether it holds fewer cells than its settings select.
+    partial: bool = False
 
     @property
     def digest(self) -> str:
         return hashlib.sha256("\n".join(sorted(self.whole)).encode(errors="replace")).hexdigest()[:16]
 
     def only(self, keep: Callable[[PlannedCell], bool]) -> "Plan":
-        return replace(self, cells=tuple(filter(keep, self.cells)))
+        cells = tuple(filter(keep, self.cells))
+        suites = {planned.cell.suite: self.suites[planned.cell.suite] for planned in cells}
+        return replace(self, cells=cells, suites=suites, partial=True)
 
 
 def plan_here(settings: Settings) -> Plan:

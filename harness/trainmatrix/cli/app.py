@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainmatrix import __version__
-from trainmatrix.cli import plan
+from trainmatrix.cli import build, plan, run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -25,4 +25,6 @@ def trainmatrix(
     """Does distributed training still compute the right thing on your stack?"""
 
 
+app.command()(run.run)
 app.command()(plan.plan)
+app.command()(build.build)

@@ -1,0 +1,70 @@
+"""`trainmatrix build`"""
+
+from typing import Annotated
+
+import typer
+
+from trainmatrix.cli import options
+from trainmatrix.errors import MachineryError
+
+
+def build(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...", help="Default: all.")] = None,
+    suites: options.Suites = None,
+    runtime: options.Runtime = None,
+    accelerator: options.Accelerator = None,
+    overrides: options.Overrides = None,
+    base_image: options.BaseImage = None,
+    cuda: options.Cuda = None,
+) -> None:
+    """Build the suites' images or environments, and run nothing."""
+    flags = {name: value for name, value in locals().items() if name != "names"}
+    import contextlib
+    import os
+    import queue
+
+    from trainmatrix.cli.progress import Terminal, runtime_line, show_progress
+    from trainmatrix.errors import TrainmatrixError
+    from trainmatrix.execution.builder import Builder, Built, News, runtime_options
+    from trainmatrix.execution.executor import Building, Unavailable
+    from trainmatrix.execution.folders import new_run_name
+    from trainmatrix.execution.signals import catch_interruptions
+    from trainmatrix.plan import plan_here
+    from trainmatrix.reports.terminal import say
+    from trainmatrix.runtimes import open_runtime
+    from trainmatrix.secrets import Masker
+    from trainmatrix.settings import load_settings
+
+    settings = load_settings(patterns=names or ["*"], shard="1/1", **flags)
+    plan, console = plan_here(settings), Terminal()
+    masker = Masker(settings.env, os.environ, settings.overrides)
+    inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
+    left, failures = len(plan.suites), []
+    with (
+        catch_interruptions() as interruption,
+        open_runtime(settings.runtime, runtime_options(settings, plan.hardware, new_run_name())) as opened,
+        show_progress(console) as progress,
+        contextlib.closing(Builder(opened, list(plan.suites.values()), inbox.put)),
+    ):
+        say(console, runtime_line(opened.name, settings.runtime == "auto"))
+        while left and not interruption.requested:
+            try:
+                news = inbox.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            left -= isinstance(news, Built | Unavailable)
+            match news:
+                case Building():
+                    progress(Building(news.suite, masker.value(news.line)))
+                case Built(suite, environment):
+                    say(console, f"{suite}: {environment.name} {'was built' if environment.built else 'is up to date'}")
+                case Unavailable():
+                    failures.append(f"{news.suite} could not be built: {news.reason}")
+                case TrainmatrixError():
+                    raise type(news)(masker.text(str(news)))
+                case _:
+                    raise news
+    if interruption.requested:
+        raise typer.Exit(130)
+    if failures:
+        raise MachineryError(masker.text("\n".join(failures)))

@@ -1,0 +1,128 @@
+"""A run's progress: live in a terminal, and plain lines anywhere else."""
+
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from trainmatrix.execution import events
+from trainmatrix.execution.executor import Building, Notice
+from trainmatrix.execution.session import News
+from trainmatrix.record import Outcome
+from trainmatrix.reports.terminal import STYLES, say
+from trainmatrix.reports.text import printable
+
+_MOST_ROWS = 10
+_BUILD_LINE_SECONDS = 10.0
+
+
+class Terminal(Console):
+    """A reader that goes away, as `head` does, does not end the run or change its exit code."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+@contextlib.contextmanager
+def show_progress(console: Console, *, auto_runtime: bool = False) -> Iterator["Progress"]:
+    """A watcher for `execute`."""
+    progress = Progress(console, auto_runtime)
+    if not progress.live:
+        yield progress
+        return
+    with Live(console=console, get_renderable=progress.render, refresh_per_second=4, transient=True):
+        yield progress
+
+
+def runtime_line(name: str, auto: bool) -> str:
+    why = "a Docker engine answers" if name == "docker" else "no Docker engine answers"
+    return f"runtime: {name} (chosen because {why})" if auto else f"runtime: {name}"
+
+
+class Progress:
+    def __init__(self, console: Console, auto_runtime: bool) -> None:
+        self.live = console.is_terminal and not console.is_dumb_terminal
+        self._console, self._auto_runtime = console, auto_runtime
+        self._total = 0
+        self._counts: Counter[Outcome] = Counter()
+        self._retried: set[str] = set()
+        self._running: dict[str, float] = {}
+        self._builds: dict[str, tuple[float, str]] = {}
+        self._last_build_line = 0.0
+
+    def __call__(self, news: News) -> None:
+        # A terminal that has hung up must not cost the run its reports.
+        with contextlib.suppress(OSError):
+            self._follow(news)
+
+    def _follow(self, news: News) -> None:
+        match news:
+            case events.RunStarted():
+                self._total = sum(cell.outcome is None for cell in news.cells)
+                say(self._console, runtime_line(news.record.runtime, self._auto_runtime))
+                others = len(news.cells) - self._total
+                say(
+                    self._console,
+                    f"cells to run: {self._total}" + (f" ({others} skipped or unsupported)" if others else ""),
+                )
+            case Building():
+                self._building(news)
+            case Notice():
+                say(self._console, news.text, "yellow")
+            case events.SuiteFailed():
+                say(self._console, f"{news.suite}: its build failed, so its cells will not run", "magenta")
+            case events.CellStarted():
+                self._running[news.cell] = time.monotonic()
+            case events.AttemptEnded():
+                self._ended(news)
+
+    def _building(self, news: Building) -> None:
+        now = time.monotonic()
+        if news.line is None:
+            if build := self._builds.pop(news.suite, None):
+                say(self._console, f"{news.suite}: build ended after {now - build[0]:.0f} s")
+            return
+        first = news.suite not in self._builds
+        self._builds[news.suite] = (now if first else self._builds[news.suite][0], news.line.strip())
+        if not self.live and news.line.strip() and (first or now - self._last_build_line > _BUILD_LINE_SECONDS):
+            self._last_build_line = now
+            say(self._console, f"{news.suite}: building: {news.line.strip()[:200]}")
+
+    def _ended(self, news: events.AttemptEnded) -> None:
+        self._running.pop(news.cell, None)
+        outcome = news.attempt.outcome
+        if not news.final:
+            self._retried.add(news.cell)
+        else:
+            outcome = Outcome.FLAKY if outcome == Outcome.PASSED and news.cell in self._retried else outcome
+            self._counts[outcome] += 1
+        if self.live and outcome == Outcome.PASSED:
+            return
+        count = f"[{self._counts.total():>{len(str(self._total))}}/{self._total}]"
+        reason = news.attempt.reason.partition("\n")[0][:200]
+        line = (
+            f"{count} {outcome:<11} {news.cell} ({news.attempt.seconds:.1f} s){'' if news.final else ', to be retried'}"
+        )
+        say(self._console, f"{line}: {reason}" if reason else line, STYLES[outcome])
+
+    def render(self) -> RenderableType:
+        """Called from the display's thread, so it reads copies."""
+        now, counts, running = time.monotonic(), self._counts.copy(), self._running.copy()
+        rows = [
+            f"{suite}: building, {now - began:.0f} s  {line}" for suite, (began, line) in self._builds.copy().items()
+        ]
+        rows += [f"  {cell}  {now - began:.0f} s" for cell, began in list(running.items())[:_MOST_ROWS]]
+        rows += [f"  and {len(running) - _MOST_ROWS} more"] if len(running) > _MOST_ROWS else []
+        tally = Text(", ").join(Text(f"{count} {outcome}", STYLES[outcome]) for outcome, count in counts.items())
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(self._total, counts.total(), width=30), f"{counts.total()}/{self._total}", tally)
+        lines = [Text(printable(row), "dim", no_wrap=True, overflow="ellipsis") for row in rows]
+        return Group(*lines, *([bar] if self._total else []))

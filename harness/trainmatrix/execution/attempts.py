@@ -1,0 +1,95 @@
+"""One attempt at a cell, from its start to its verdict."""
+
+import base64
+import re
+import time
+from collections.abc import Mapping, Sequence
+
+from trainmatrix.execution import verdicts
+from trainmatrix.execution.commands import read_command
+from trainmatrix.execution.executor import Lost, Started
+from trainmatrix.execution.folders import RunFolder
+from trainmatrix.plan import PlannedCell
+from trainmatrix.record import Attempt, Check, Outcome
+from trainmatrix.secrets import Masker
+from trainmatrix_kit import protocol
+
+
+class OpenAttempt:
+    """Gathers what is heard of a job. All of it is masked on the way in."""
+
+    def __init__(
+        self,
+        planned: PlannedCell,
+        number: int,
+        started: Started | None,
+        folder: RunFolder,
+        masker: Masker,
+        command: bool,
+    ) -> None:
+        self._planned, self._number, self._started = planned, number, started
+        self._folder, self._masker, self._command = folder, masker, command
+        self._began = time.monotonic()
+        self._checks: list[Check] = []
+        self._shims: dict[str, None] = {}
+        self._logs: dict[str, str] = {}
+        self._junit: dict[str, bytes] = {}
+        self._last_words = ""
+
+    def add_check(self, name: str, reports: Sequence[protocol.RankReport], packages: Mapping[str, str]) -> Check:
+        reports = self._masker.value(reports)
+        check = verdicts.merge_ranks(self._masker.value(name), reports, self._planned.ranks)
+        if check.outcome in ("failed", "error"):
+            rules = [rule for rule in self._planned.known_issues if rule.fits(packages)]
+            check.known_issue = verdicts.known_issue(check, reports, rules)
+        self._shims |= dict.fromkeys(str(shim) for report in reports for shim in report["notes"].get("shims", ()))
+        self._checks.append(check)
+        return check
+
+    def add_file(self, file: protocol.File) -> None:
+        if not (named := re.fullmatch(r"rank-(\d+)[.\d]*\.(log|xml)", file["name"])):
+            return
+        content = base64.b64decode(file["base64"])
+        masked = self._masker.data(content)
+        path = self._folder.write_cell_file(self._planned.id, self._number, file["name"], masked)
+        if named[2] == "log":
+            self._logs[named[1]] = path
+            lines = masked[-2000:].decode(errors="replace").strip().splitlines()
+            self._last_words = self._last_words or (lines[-1].strip()[:300] if lines else "")
+        elif self._command:
+            self._junit[file["name"]] = content
+
+    def finish(self, done: protocol.Done, packages: Mapping[str, str]) -> tuple[Attempt, list[Check]]:
+        """The attempt without its checks, and those checks that only became known at its end."""
+        status, reason, late = done["status"], done["reason"], []
+        if self._command:
+            reports, problem = read_command(self._junit, done["exit_codes"], self._planned.ranks, self._planned.skips)
+            late = [self.add_check(name, ranks, packages) for name, ranks in reports.items()]
+            if problem and status == "finished":
+                status, reason = "crashed", problem + (f"; last output: {self._last_words}" if self._last_words else "")
+        attempt = self._conclude(status, reason, done["stacks"])
+        if attempt.outcome not in (Outcome.CRASHED, Outcome.TIMED_OUT):
+            rules = [rule for rule in self._planned.known_issues if rule.fits(packages)]
+            attempt.notes += verdicts.issues_gone(self._checks, rules)
+        return attempt, late
+
+    def lose(self, lost: Lost) -> Attempt:
+        if lost.log and not self._logs:
+            log = self._masker.value(lost.log).encode()
+            self._logs["0"] = self._folder.write_cell_file(self._planned.id, self._number, "rank-0.log", log)
+        return self._conclude(lost.status, lost.reason, lost.stacks or {})
+
+    def _conclude(self, status: str, reason: str, stacks: Mapping[str, str]) -> Attempt:
+        verdict = verdicts.judge_cell(status, self._masker.value(reason), self._checks)
+        started = self._started
+        return Attempt(
+            outcome=verdict.outcome,
+            reason=verdict.reason,
+            seconds=round(time.monotonic() - self._began, 3),
+            stacks=self._masker.value(dict(stacks)),
+            logs=self._logs,
+            gpus=list(started.gpus) if started else [],
+            node=started.node if started else None,
+            shims=list(self._shims),
+            notes=[started.note] if started and started.note else [],
+        )

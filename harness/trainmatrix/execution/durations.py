@@ -1,0 +1,40 @@
+"""How long cells took before, so that the longest start first. Only a hint, so its failures are ignored."""
+
+import contextlib
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from trainmatrix.errors import TrainmatrixError
+from trainmatrix.plan import Plan
+from trainmatrix.record import Outcome, Record
+from trainmatrix.runtimes.cache import cache_folder
+
+
+def load_durations(plan: Plan) -> dict[str, float]:
+    return {cell: seconds for suite in plan.suites for cell, seconds in _load(plan, suite).items()}
+
+
+def save_durations(plan: Plan, record: Record) -> None:
+    for suite in plan.suites:
+        passed = [cell for cell in record.cells if cell.outcome == Outcome.PASSED and cell.id.startswith(f"{suite}/")]
+        with contextlib.suppress(OSError, TrainmatrixError):
+            staged = _path(plan, suite).with_suffix(f".{os.getpid()}")
+            try:
+                staged.write_text(json.dumps(_load(plan, suite) | {cell.id: cell.seconds for cell in passed}))
+                staged.replace(_path(plan, suite))
+            finally:
+                staged.unlink(missing_ok=True)
+
+
+def _path(plan: Plan, suite: str) -> Path:
+    key = hashlib.sha256(os.fsencode(f"{suite}/{plan.hardware.accelerator}")).hexdigest()[:16]
+    return cache_folder("durations") / f"{key}.json"
+
+
+def _load(plan: Plan, suite: str) -> dict[str, float]:
+    try:
+        return {cell: float(seconds) for cell, seconds in json.loads(_path(plan, suite).read_bytes()).items()}
+    except (OSError, TrainmatrixError, ValueError, TypeError, AttributeError):
+        return {}

@@ -1,0 +1,109 @@
+"""Going on from the latest run: --resume finishes it, and --failed repeats what went wrong in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trainmatrix.errors import UsageError
+from trainmatrix.execution import events, journal
+from trainmatrix.execution.folders import LATEST
+from trainmatrix.execution.replay import History, replay
+from trainmatrix.plan import Plan
+from trainmatrix.record import WENT_WRONG, Machine, Outcome, SuiteStack
+from trainmatrix.secrets import MASK
+
+# The settings that bear on results. The others, such as --jobs, may differ between the sittings of a run.
+_FIXED = {
+    "runtime": "--runtime",
+    "accelerator": "--accelerator",
+    "with": "--with",
+    "env": "--env",
+    "base_image": "--base-image",
+    "cuda": "--cuda",
+    "keyword": "-k",
+    "seed": "--seed",
+    "shard": "--shard",
+}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    folder: Path
+    history: History
+
+    def settings(self) -> dict[str, Any]:
+        """Its settings, less the secrets, which were never stored."""
+        stored: dict[str, Any] = dict(self.history.start.settings)
+        stored["env"] = {name: value for name, value in stored["env"].items() if MASK not in value}
+        if not stored["with"] or any(MASK in requirement for requirement in stored["with"]):
+            del stored["with"]
+        return stored
+
+    def require_secrets(self, env: Sequence[str], overrides: Sequence[str]) -> None:
+        record = self.history.start.record
+        missing = [f"--env {name}=..." for name in record.env if name not in env]
+        if not overrides:
+            missing += [f"--with {requirement}" for requirement in record.overrides]
+        if missing:
+            raise UsageError(f"The latest run had secrets, which are never stored. Give again: {' '.join(missing)}")
+
+    def its_cells(self, plan: Plan) -> Plan:
+        """A run that --failed began holds only a part of the plan that its settings give."""
+        if not self.history.start.partial:
+            return plan
+        own = {cell.id for cell in self.history.start.cells}
+        return plan.only(lambda planned: planned.id in own)
+
+    def failed_cells(self, plan: Plan) -> Plan:
+        wrong = {*WENT_WRONG, Outcome.NOT_RUN}
+        failed = {cell.id for cell in self.history.record().cells if cell.outcome in wrong}
+        return plan.only(lambda planned: planned.id in failed)
+
+
+def latest_run(results: Path) -> Earlier:
+    folder = (results / LATEST).resolve()
+    if journal.is_live(folder):
+        raise UsageError(f"The run in {folder} is still going. Wait for it, or stop it first.")
+    try:
+        history = replay(journal.read_events(folder / journal.FILE))
+    except OSError as error:
+        raise UsageError(f"There is no run to go on from in {results}: {error.filename}: {error.strerror}.") from error
+    if history is None:
+        raise UsageError(f"The run in {folder} ended before it had recorded its plan. Start a new one.")
+    return Earlier(folder, history)
+
+
+def require_same_run(before: events.RunStarted, now: events.RunStarted) -> None:
+    for key, flag in _FIXED.items():
+        if (old := before.settings.get(key)) != (new := now.settings.get(key)):
+            _refuse(f"{flag} was {old or 'not given'} and is now {new or 'not given'}")
+    for name, stack in before.record.stack.suites.items():
+        if name in now.record.stack.suites and now.record.stack.suites[name].sources != stack.sources:
+            _refuse(f"the suite {name}, or trainmatrix's own checks, changed since it began")
+    old_cells, new_cells = ({(cell.id, cell.outcome) for cell in run.cells} for run in (before, now))
+    if changed := sorted(cell for cell, _ in old_cells ^ new_cells):
+        _refuse(f"its plan has changed, at {changed[0]}")
+    if before.record.version != now.record.version:
+        _refuse(f"it was begun by trainmatrix {before.record.version}")
+    if (old := _hardware(before.record.stack.machines)) != (new := _hardware(now.record.stack.machines)):
+        _refuse(f"it ran on {old}, and this is {new}")
+
+
+def require_same_stack(suite: str, before: SuiteStack, now: SuiteStack) -> None:
+    old, new = (
+        {**stack.packages, "Python": stack.python, "environment": stack.environment, "image": stack.image_digest}
+        for stack in (before, now)
+    )
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name):
+            _refuse(f"the stack of {suite} has changed: {name} was {old.get(name)} and is now {new.get(name)}")
+
+
+def _hardware(machines: Sequence[Machine]) -> str:
+    kinds = {f"{gpu.name} with driver {machine.driver}" for machine in machines for gpu in machine.gpus}
+    return ", ".join(sorted(kinds)) or "no GPU"
+
+
+def _refuse(why: str) -> NoReturn:
+    raise UsageError(f"Cannot resume the latest run: {why}. Results of the two would not belong together; start anew.")

@@ -1,0 +1,147 @@
+"""From what each rank reported to the outcome of a check, and from its checks to the outcome of a cell."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from trainmatrix.record import Check, CheckOutcome, Losses, Measure, Outcome
+from trainmatrix.rules import Rule, check_matches
+from trainmatrix_kit.protocol import RankReport
+
+_Model = TypeVar("_Model", bound=BaseModel)
+_WRONG = ("failed", "error")
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str = ""
+
+
+def merge_ranks(name: str, reports: Sequence[RankReport], ranks: int) -> Check:
+    """A check passes only if every rank passed it, and is skipped only if every rank skipped it."""
+    outcome, message, blamed = _judge_ranks(reports, ranks)
+    leading = sorted(
+        reports, key=lambda one: blamed.index(one["rank"]) if one["rank"] in blamed else ranks + one["rank"]
+    )
+    measures = [measure for one in leading if (measure := _valid(Measure, one["notes"].get("measure")))]
+    return Check(
+        name=name,
+        outcome=outcome,
+        message=message,
+        seconds=max((one["seconds"] for one in reports), default=0.0),
+        details=_details(leading, ranks),
+        ranks=blamed,
+        measure=max(measures, key=_strain, default=None),
+        losses=next(filter(None, (_valid(Losses, one["notes"].get("losses")) for one in leading)), None),
+        evidence=_evidence(reports),
+    )
+
+
+def _judge_ranks(reports: Sequence[RankReport], ranks: int) -> tuple[CheckOutcome, str, list[int]]:
+    def having(*outcomes: str) -> list[int]:
+        return [one["rank"] for one in reports if one["outcome"] in outcomes]
+
+    passed, skipped, stopped = having("passed"), having("skipped"), having("stopped")
+    if wrong := [one for one in reports if one["outcome"] in _WRONG]:
+        cause, message = wrong[0], wrong[0]["message"]
+        alike = len(wrong) == ranks and all(one["message"] == message for one in wrong)
+        if not alike and not message.startswith(f"rank {cause['rank']} "):
+            message = f"rank {cause['rank']}: {message}"
+        blamed = sorted(having(*_WRONG)) if alike else having(*_WRONG)
+        return "failed" if cause["outcome"] == "failed" else "error", message, blamed
+    if silent := sorted(set(range(ranks)) - {one["rank"] for one in reports}):
+        return "error", f"{_ranks(silent)} reported nothing", silent
+    if len(passed) == ranks:
+        return "passed", "", []
+    why = next(one["message"] for one in reports if one["outcome"] == ("skipped" if skipped else "stopped"))
+    if len(skipped) == ranks:
+        return "skipped", why, []
+    if skipped:
+        others = [f"{_ranks(some)} {did}" for some, did in ((passed, "passed"), (stopped, "did not end it")) if some]
+        return "failed", f"{_ranks(skipped)} skipped it ({why}) while {' and '.join(others)}", skipped
+    return "error", f"{_ranks(stopped)} {why}", stopped
+
+
+def _ranks(numbers: Sequence[int]) -> str:
+    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(map(str, sorted(numbers)))}"
+
+
+def _details(reports: Sequence[RankReport], ranks: int) -> str:
+    alike: dict[str, list[int]] = {}
+    for one in reports:
+        alike.setdefault(one["details"], []).append(one["rank"])
+    if len(alike) == 1 and len(reports) == ranks:
+        return next(iter(alike))
+    return "\n\n".join(f"--- {_ranks(numbers)} ---\n{details}" for details, numbers in alike.items() if details)
+
+
+def _valid(model: type[_Model], note: object) -> _Model | None:
+    """Through JSON and back, which turns numbers that are not finite into null as results.json will."""
+    try:
+        return None if note is None else model.model_validate_json(model.model_validate(note).model_dump_json())
+    except ValidationError:
+        return None
+
+
+def _strain(measure: Measure) -> float:
+    return float("inf") if measure.error is None else measure.error / max(measure.limit, 1e-300)
+
+
+def _evidence(reports: Sequence[RankReport]) -> dict[str, Any]:
+    """One value where the ranks agree, and each rank's where they do not."""
+    seen: dict[str, dict[str, Any]] = {}
+    for one in sorted(reports, key=lambda one: one["rank"]):
+        for key, value in (one["notes"].get("evidence") or {}).items():
+            seen.setdefault(key, {})[f"rank {one['rank']}"] = value
+    firsts = {key: next(iter(values.values())) for key, values in seen.items()}
+    return {
+        key: first if all(value == first for value in seen[key].values()) else seen[key]
+        for key, first in firsts.items()
+    }
+
+
+def known_issue(check: Check, reports: Sequence[RankReport], rules: Sequence[Rule]) -> str | None:
+    """The issue that explains how a check failed on every rank that failed it."""
+    if check.outcome not in _WRONG:
+        return None
+    messages = [one["message"] for one in reports if one["outcome"] in _WRONG] or [check.message]
+    for rule in rules:
+        if check_matches(check.name, rule.checks) and all(re.search(rule.message or "", text) for text in messages):
+            extras = [rule.link, rule.reproducer and f"reproducer: {rule.reproducer}"]
+            return f"{rule.known_issue} ({'; '.join(filter(None, extras))})" if any(extras) else rule.known_issue
+    return None
+
+
+def issues_gone(checks: Sequence[Check], rules: Sequence[Rule]) -> list[str]:
+    """A note for each known issue whose checks ran and all passed."""
+    notes = []
+    for rule in rules:
+        ran = [check for check in checks if check.outcome != "skipped" and check_matches(check.name, rule.checks)]
+        if ran and all(check.outcome == "passed" for check in ran):
+            names = ", ".join(check.name for check in ran)
+            notes.append(f"a known issue no longer fails {names}; narrow or remove its rule: {rule.known_issue}")
+    return notes
+
+
+def judge_cell(status: str, reason: str, checks: Sequence[Check]) -> Verdict:
+    """`status` and `reason` are those of the worker's `Done`."""
+    stopped: Mapping[str, Outcome] = {"crashed": Outcome.CRASHED, "timed-out": Outcome.TIMED_OUT}
+    if status in stopped:
+        return Verdict(stopped[status], reason or status)
+    wrong = [check for check in checks if check.outcome in _WRONG]
+    if new := [check for check in wrong if not check.known_issue]:
+        first_line = next(iter(new[0].message.strip().splitlines()), new[0].outcome)[:500]
+        more = f" (and {len(new) - 1} more)" if len(new) > 1 else ""
+        return Verdict(Outcome.FAILED, f"{new[0].name}: {first_line}{more}")
+    if wrong:
+        return Verdict(Outcome.KNOWN_ISSUE, "; ".join(dict.fromkeys(str(check.known_issue) for check in wrong)))
+    if any(check.outcome == "passed" for check in checks):
+        return Verdict(Outcome.PASSED)
+    if checks:
+        reasons = list(dict.fromkeys(check.message for check in checks if check.message))[:3]
+        return Verdict(Outcome.SKIPPED, ": ".join(["every check skipped", *filter(None, ["; ".join(reasons)])]))
+    if status == "deselected":
+        return Verdict(Outcome.SKIPPED, reason or "none of its checks was selected")
+    return Verdict(Outcome.CRASHED, "it ended without the result of any check")
