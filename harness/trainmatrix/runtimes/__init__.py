@@ -1,7 +1,7 @@
 """Where a suite's packages live: a Docker image, a uv virtual environment, or the current interpreter."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from trainmatrix.errors import UsageError
 from trainmatrix.runtimes.base import Runtime, RuntimeOptions
@@ -15,8 +15,25 @@ def open_runtime(choice: str, options: RuntimeOptions) -> Iterator[Runtime]:
     if choice not in CHOICES:
         raise UsageError(f"unknown runtime {choice!r}; choose from {', '.join(CHOICES)}")
     # Imported late, so that commands which start nothing do not pay for the Docker SDK.
-    from trainmatrix.runtimes.current import CurrentRuntime
+    if choice == "current":
+        from trainmatrix.runtimes.current import CurrentRuntime
 
-    if choice != "current":
-        raise UsageError(f"the {choice} runtime is not there yet; use --runtime current")
-    yield CurrentRuntime(options)
+        yield CurrentRuntime(options)
+        return
+    if choice != "venv":
+        from trainmatrix.runtimes.docker import DockerRuntime
+        from trainmatrix.runtimes.engine import NoEngineError, connect
+
+        try:
+            engine = connect()
+        except NoEngineError:
+            if choice == "docker":
+                raise
+        else:
+            with closing(DockerRuntime(engine, options)) as docker:
+                yield docker
+            return
+    from trainmatrix.runtimes.venv import VenvRuntime
+
+    with closing(VenvRuntime(options)) as venv:
+        yield venv

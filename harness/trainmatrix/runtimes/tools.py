@@ -1,0 +1,115 @@
+"""The programs that a build runs (uv, git, docker), with live progress and a way to give up."""
+
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from trainmatrix.errors import BuildError, MachineryError
+from trainmatrix.runtimes.base import Progress
+from trainmatrix.runtimes.network import Network
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_QUERY = re.compile(r"(://[^\s?]+\?)[^\s`'\"]+")
+
+# Settings that would send uv to another environment, or hold a lock's packages to other versions.
+_NOT_FOR_UV = ("VIRTUAL_ENV", "UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_CONSTRAINT", "UV_OVERRIDE", "PYTHONPATH")
+
+
+def without_credentials(text: str) -> str:
+    return _QUERY.sub(r"\1***", _CREDENTIALS.sub("***", text))
+
+
+class ToolFailedError(BuildError):
+    def __init__(self, what: str, output: Sequence[str]) -> None:
+        super().__init__("\n  ".join([f"{what} failed:", *output[-25:]]))
+        self.output = output
+
+
+class Tools:
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+        self._running: set[subprocess.Popen[str]] = set()
+        self._lock = threading.Lock()
+
+    def run(
+        self,
+        what: str,
+        command: Sequence[str | Path],
+        progress: Progress | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> list[str]:
+        """The last lines of its output. `what` completes the sentence "... failed"."""
+        output: deque[str] = deque(maxlen=200)
+        with self._start(command, env, cwd) as process:
+            assert process.stdout
+            try:
+                for raw in process.stdout:
+                    if line := without_credentials(raw.rstrip()[:2000]):
+                        output.append(line)
+                        if progress:
+                            progress(line.strip())
+                process.wait()
+            finally:
+                _kill(process)
+                with self._lock:
+                    self._running.discard(process)
+        self.check()
+        if process.returncode != 0:
+            raise ToolFailedError(without_credentials(what), list(output))
+        return list(output)
+
+    def uv(
+        self, what: str, arguments: Sequence[str | Path], progress: Progress | None, network: Network, cwd: Path
+    ) -> None:
+        variables = {name: value for name, value in network.for_host().items() if name not in _NOT_FOR_UV}
+        self.run(what, [find_uv_bin(), "--color", "never", *arguments], progress, env=variables, cwd=cwd)
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise BuildError("the build was interrupted")
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled.set()
+            for process in self._running:
+                _kill(process)
+
+    def _start(
+        self, command: Sequence[str | Path], env: Mapping[str, str] | None, cwd: Path | None
+    ) -> subprocess.Popen[str]:
+        with self._lock:
+            self.check()
+            try:
+                process = subprocess.Popen(
+                    command,
+                    env=env,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    encoding="utf-8",
+                    errors="replace",
+                    start_new_session=True,
+                )
+            except FileNotFoundError as error:
+                raise BuildError(f"the build needs {command[0]}, which is not installed") from error
+            except OSError as error:
+                raise MachineryError(f"cannot start {command[0]}: {error.strerror}") from error
+            self._running.add(process)
+            return process
+
+
+def _kill(process: subprocess.Popen[str]) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)

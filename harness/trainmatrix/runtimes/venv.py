@@ -1,0 +1,102 @@
+"""A uv virtual environment for each lock, kept between runs.
+
+Each is built in a folder of its own, and gets its name, a symbolic link, only once it is whole.
+"""
+
+import fcntl
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from trainmatrix.errors import MachineryError
+from trainmatrix.resources import IMAGES
+from trainmatrix.runtimes.base import Environment, Needs, Progress, RuntimeOptions
+from trainmatrix.runtimes.bytecode import borrow_bytecode
+from trainmatrix.runtimes.cache import building, cache_folder, digest
+from trainmatrix.runtimes.images import LOCK
+from trainmatrix.runtimes.local import LocalEnvironment
+from trainmatrix.runtimes.recipes import Recipe, Recipes, Target
+from trainmatrix.runtimes.tools import ToolFailedError, Tools
+
+FOLDER = "environments"
+# Each run that uses an environment holds a shared lock on this file in it, and leaves the time of that use.
+IN_USE = ".in-use"
+
+_PACKAGES = f"lib/python{sysconfig.get_python_version()}/site-packages"
+_NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX")
+
+
+class VenvRuntime:
+    name = "venv"
+
+    def __init__(self, options: RuntimeOptions, images: Path = IMAGES) -> None:
+        self._tools = Tools()
+        self._recipes = Recipes(options, self._tools, images)
+        self._interpreter = digest(os.path.realpath(sys.executable), sys.version)
+        self._held = ExitStack()
+
+    def prepare(self, needs: Needs, progress: Progress) -> Environment:
+        try:
+            recipe = self._recipes.of_suite(needs, Target(name=self._interpreter, flags=tuple), progress)
+            link = cache_folder(FOLDER) / f"{recipe.name}-{digest(self._interpreter, *recipe.lock)}"
+            with building(link.name, progress, self._tools.cancelled):
+                built = not (link / "bin/python").exists()
+                if built:
+                    self._build(recipe, link, progress)
+                folder = link.resolve()
+                self._hold(folder)
+        except OSError as error:
+            raise MachineryError(f"cannot make the environment of {needs.suite}: {error}") from error
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        return LocalEnvironment(
+            name=link.name,
+            built=built,
+            python=folder / "bin/python",
+            bin_folder=folder / "bin",
+            directory=needs.directory,
+            inherited={**inherited, "VIRTUAL_ENV": str(folder)},
+        )
+
+    def cancel(self) -> None:
+        self._tools.cancel()
+
+    def close(self) -> None:
+        self.cancel()
+        self._held.close()
+
+    def _hold(self, folder: Path) -> None:
+        file = self._held.enter_context((folder / IN_USE).open("a"))
+        fcntl.flock(file, fcntl.LOCK_SH)
+        os.utime(file.name)
+
+    def _build(self, recipe: Recipe, link: Path, progress: Progress) -> None:
+        link.unlink(missing_ok=True)
+        for abandoned in link.parent.glob(f"{link.name}.*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{link.name}.", dir=link.parent))
+        try:
+            with recipe.staged() as staged:
+                create = ["venv", "--quiet", "--no-project", "--python", sys.executable, str(folder)]
+                self._tools.uv("creating the environment", create, progress, recipe.network, staged)
+                install = ["pip", "sync", "--no-sources", "--python", str(folder / "bin/python"), LOCK]
+                install += [] if "UV_LINK_MODE" in os.environ else ["--link-mode", "hardlink"]
+                self._tools.uv("installing the packages", install, progress, recipe.network, staged)
+            # One at a time, so that each can borrow what the one before it compiled.
+            with building("bytecode", progress, self._tools.cancelled):
+                self._compile(folder, progress)
+                link.symlink_to(folder.name)
+        finally:
+            if not link.is_symlink() and not self._tools.cancelled.is_set():
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _compile(self, folder: Path, progress: Progress) -> None:
+        progress("compiling bytecode")
+        borrow_bytecode(folder / _PACKAGES, [each / _PACKAGES for each in folder.parent.iterdir() if each.is_symlink()])
+        # Large packages ship a few files in another Python's syntax, which nothing imports.
+        with suppress(ToolFailedError):
+            command = [str(folder / "bin/python"), "-I", "-m", "compileall", "-qq", "-j0", str(folder / _PACKAGES)]
+            self._tools.run("compiling bytecode", command)
