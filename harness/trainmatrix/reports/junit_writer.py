@@ -35,7 +35,7 @@ _SHOWN_AS: dict[Outcome, CheckOutcome] = {
 
 
 def render(record: Record, folder: Path) -> bytes:
-    # junitparser's add_testsuite and add_testcase rescan all that came before, so elements are appended and counted here.
+    # junitparser's add_testsuite and add_testcase rescan all that came before, so we append and count ourselves.
     root = JUnitXml("trainmatrix")
     totals: Counter[str] = Counter()
     logs = sum(len(cell.logs) for cell in record.cells if cell.outcome in WENT_WRONG)

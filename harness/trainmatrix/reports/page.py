@@ -1,11 +1,119 @@
-"""report.html: one page that needs no network and no other file."""
+"""report.html: one page that needs no network and no other file.
 
-from html import escape
+The verdict and the grids are plain HTML. A cell's details are drawn from embedded JSON when it is opened, so that
+thousands of cells cost the browser one link each.
+"""
+
+import base64
+import hashlib
+from importlib.resources import files
+from itertools import groupby
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
-from trainmatrix.record import Record
-from trainmatrix.reports import markdown
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+from pydantic_core import to_json
+
+from trainmatrix.record import WENT_WRONG, Attempt, CellResult, Outcome, Record
+from trainmatrix.reports import overview, stacks
+from trainmatrix.reports.attribution import attribute
+from trainmatrix.reports.grid import grids, point
+from trainmatrix.reports.store import read_log
+from trainmatrix.reports.text import clip, first_line, plural, printable
+
+MAX_LOGS = 8_000_000
+_LOG = 48_000
+_QUIET_LOG = 4_000
+_LEAST_LOG = 1_000
+_TEXT = 16_000
 
 
 def render(record: Record, folder: Path) -> str:
-    return f"<!doctype html><meta charset=utf-8><pre>{escape(markdown.render(record))}</pre>"
+    assets = files("trainmatrix.reports") / "assets"
+    style = (assets / "page.css").read_text("utf-8")
+    script = "\n".join((assets / name).read_text("utf-8") for name in ("plots.js", "details.js", "page.js"))
+    environment = Environment(
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {"plural": plural, "first_line": first_line, "link": _link, "spans": _spans}
+    attribution = attribute(record)
+    logs = _logs(record, folder)
+    data = {
+        "marks": {outcome.value: mark for outcome, mark in overview.MARKS.items()},
+        "causes": [cause.cells for cause in attribution.causes],
+        "cells": [_attempt(cell, cell, logs) for cell in record.cells],
+    }
+    return environment.from_string((assets / "page.html").read_text("utf-8")).render(
+        record=record,
+        verdict=overview.verdict(record),
+        tone={0: "good", 1: "bad"}.get(record.exit_code(), "unsure"),
+        setting=overview.setting(record),
+        checks=overview.check_tally(record),
+        counts=overview.counts(record),
+        marks=overview.MARKS,
+        attribution=attribution,
+        grids=grids(record.cells),
+        others=[cell for cell in record.cells if point(cell.id) is None],
+        remarks=overview.remarks(record),
+        facts=stacks.by_part(record),
+        style=Markup(style),
+        script=Markup(script),
+        policy=f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}",
+        # With no "<" left in it, nothing that a test printed can end the script element.
+        data=Markup(to_json(data, inf_nan_mode="null").decode().replace("<", "\\u003c")),
+    )
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _link(name: str) -> str:
+    return "#cell=" + quote(name)
+
+
+def _spans(columns: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    return [(precision, len(list(group))) for precision, group in groupby(columns, key=lambda column: column[0])]
+
+
+def _logs(record: Record, folder: Path) -> dict[str, str]:
+    """As much of each log as the page has room for. Attempts that went wrong are served first."""
+    attempts = [attempt for cell in record.cells for attempt in (cell, *cell.earlier)]
+    found, room = {}, MAX_LOGS
+    for wrong, most in ((True, _LOG), (False, _QUIET_LOG)):
+        paths = [path for each in attempts if (each.outcome in WENT_WRONG) == wrong for path in each.logs.values()]
+        limit = max(_LEAST_LOG, min(most, room // max(len(paths), 1)))
+        for path in paths:
+            if room <= 0:
+                break
+            if (log := read_log(folder, path, limit)) is not None:
+                found[path] = log
+                room -= len(log)
+    return found
+
+
+def _attempt(attempt: Attempt, cell: CellResult, logs: dict[str, str]) -> dict[str, Any]:
+    shown = attempt.model_dump(exclude_defaults=True, exclude={"checks", "earlier", "logs", "stacks"})
+    shown["reason"] = _clean(attempt.reason)
+    shown["stacks"] = {rank: _clean(stack) for rank, stack in attempt.stacks.items()}
+    shown["logs"] = [{"rank": rank, "path": path, "text": logs.get(path)} for rank, path in attempt.logs.items()]
+    shown["checks"] = []
+    for check in attempt.checks:
+        entry = check.model_dump(exclude_defaults=True)
+        entry |= {key: _clean(entry[key]) for key in ("name", "message", "details") if key in entry}
+        if overview.went_wrong(check) and attempt.outcome != Outcome.KNOWN_ISSUE:
+            entry["again"] = overview.again(cell, check)
+        shown["checks"].append(entry)
+    if attempt is cell and cell.earlier:
+        shown["earlier"] = [_attempt(each, cell, logs) for each in cell.earlier]
+    return shown
+
+
+def _clean(text: str) -> str:
+    return printable(clip(text, _TEXT))

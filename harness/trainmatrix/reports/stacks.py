@@ -40,6 +40,13 @@ def facts(record: Record) -> Facts:
     return {key: value for key, value in found.items() if value}
 
 
+def by_part(record: Record) -> dict[str, dict[str, str]]:
+    parts: dict[str, dict[str, str]] = defaultdict(dict)
+    for (part, name), value in facts(record).items():
+        parts[part][name] = value
+    return {**parts, **{name: parts[name] for name in record.stack.suites}}
+
+
 def _distinct(values: Iterable[str | None]) -> str:
     return ", ".join(sorted(set(filter(None, values))))
 

@@ -1,0 +1,128 @@
+// The panel of one cell. Whatever came from a test is added as a text node, never as HTML.
+
+const CHECKS_AT_ONCE = 200;
+const URGENCY = { error: 0, failed: 0, passed: 1, skipped: 2 };
+
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children.flat().filter(Boolean));
+  return node;
+}
+
+function button(words, action, className = "") {
+  const node = element("button", className, words);
+  node.type = "button";
+  node.addEventListener("click", () => action(node));
+  return node;
+}
+
+function mark(outcome) {
+  const node = element("span", `mark ${outcome}`, data.marks[outcome] ?? "!");
+  node.setAttribute("aria-hidden", "true");
+  return node;
+}
+
+function fold(title, content, open = false) {
+  const node = element("details", "", element("summary", "", title), content);
+  node.open = open;
+  return node;
+}
+
+function command(text) {
+  const shown = element("pre", "", text);
+  const copy = button("Copy", async (node) => {
+    try {
+      await navigator.clipboard.writeText(text);
+      node.textContent = "Copied";
+    } catch {
+      // Pages served over plain HTTP have no clipboard.
+      getSelection().selectAllChildren(shown);
+      node.textContent = "Selected";
+    }
+  });
+  return element("div", "command", shown, copy);
+}
+
+function pairs(entries) {
+  const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value).replaceAll(",", ", "));
+  return element("dl", "", entries.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", shown(value))]));
+}
+
+function withLinks(text) {
+  return text.split(/(https?:\/\/[^\s<>"')]+)/).map((part, place) => {
+    if (place % 2 === 0) return part;
+    return Object.assign(element("a", "", part), { href: part, rel: "noreferrer" });
+  });
+}
+
+function rankName(rank) {
+  return /^\d+$/.test(rank) ? `rank ${rank}` : rank;
+}
+
+function checkView(check) {
+  const outcome = check.known_issue ? "known-issue" : check.outcome;
+  const name = check.classname ? `${check.classname}::${check.name}` : check.name;
+  const aside = element("span", "muted", `${outcome} · ${(check.seconds ?? 0).toFixed(2)} s`);
+  return element(
+    "div",
+    "check",
+    element("div", "title", mark(outcome), element("b", "", name), aside),
+    check.known_issue && element("p", "", "Known issue: ", withLinks(check.known_issue)),
+    check.message && element("pre", "", check.message),
+    check.ranks && element("p", "muted", `On rank${check.ranks.length > 1 ? "s" : ""} ${check.ranks.join(", ")}`),
+    check.again && command(check.again),
+    check.measure && errorPlot(check.measure),
+    check.losses && lossPlot(check.losses),
+    check.evidence && pairs(Object.entries(check.evidence)),
+    check.details && fold("Traceback and output", element("pre", "", check.details)),
+  );
+}
+
+function checkViews(checks) {
+  const rest = checks.slice(CHECKS_AT_ONCE);
+  const more = rest.length && button(`Show more (${rest.length} left)`, (node) => node.replaceWith(...checkViews(rest)));
+  return [...checks.slice(0, CHECKS_AT_ONCE).map(checkView), more].filter(Boolean);
+}
+
+function logView({ rank, path, text }) {
+  const absent = "This page does not hold this log.";
+  const content = element("pre", "", text == null ? absent : text || "(empty)");
+  return fold([rankName(rank), " ", element("span", "muted", path)], content);
+}
+
+function attemptView(attempt, again, terms) {
+  const facts = [
+    attempt.node && ["machine", attempt.node],
+    attempt.gpus && ["GPUs", attempt.gpus.join(", ")],
+    ...(attempt.shims ?? []).map((shim) => ["shim", shim]),
+    ...(attempt.notes ?? []).map((note) => ["note", note]),
+  ].filter(Boolean);
+  const sought = (check) => Number(terms.some((term) => check.name.toLowerCase().includes(term)));
+  const checks = attempt.checks.toSorted((a, b) => sought(b) - sought(a) || URGENCY[a.outcome] - URGENCY[b.outcome]);
+  const stacks = Object.entries(attempt.stacks);
+  // A failed cell's reason only repeats its first failed check.
+  const repeats = attempt.outcome === "failed" && checks.some((check) => check.message && URGENCY[check.outcome] === 0);
+  return element(
+    "div",
+    "body",
+    element("p", "", element("b", "", attempt.outcome), attempt.seconds && ` in ${attempt.seconds.toFixed(1)} s`),
+    attempt.reason && !repeats && element("pre", "", withLinks(attempt.reason)),
+    again && command(again),
+    facts.length && pairs(facts),
+    stacks.length && element("h3", "", "Where each rank was"),
+    stacks.map(([rank, stack]) => fold(rankName(rank), element("pre", "", stack), stacks.length <= 2)),
+    checks.length && element("h3", "", "Checks"),
+    checkViews(checks),
+    attempt.logs.length && element("h3", "", "Logs"),
+    attempt.logs.map(logView),
+  );
+}
+
+function cellView(cell, terms, close) {
+  const body = attemptView(cell, cell.again, terms);
+  (cell.earlier ?? []).forEach((attempt, place) => {
+    body.append(element("h3", "", `Earlier attempt ${place + 1}`), element("div", "attempt", attemptView(attempt, null, terms)));
+  });
+  return [element("header", "", mark(cell.outcome), element("h2", "", cell.id), button("Close", close)), body];
+}
