@@ -9,16 +9,17 @@ from trainmatrix_kit.judges import arithmetic, effect, identity, loading, scalin
 from trainmatrix_kit.reference import reference
 from trainmatrix_kit.trials import Trials
 
-__all__ = [
+# In the order in which they run.
+__all__ = [  # noqa: RUF022
+    "test_matches_reference",
+    "test_took_effect",
+    "test_ranks_agree",
     "test_accumulation",
     "test_clipping",
-    "test_data",
-    "test_matches_reference",
-    "test_overflow",
-    "test_ranks_agree",
-    "test_reshard",
     "test_resume",
-    "test_took_effect",
+    "test_reshard",
+    "test_data",
+    "test_overflow",
 ]
 
 

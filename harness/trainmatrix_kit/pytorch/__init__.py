@@ -8,10 +8,13 @@ from trainmatrix_kit.pytorch.setup import (
     await_rendezvous,
     device_of,
     join_ranks,
+    mesh,
     optimizer_for,
     optimizer_settings,
+    random_state,
     schedule_for,
     seed,
+    set_random_state,
 )
 
 __all__ = [
@@ -26,9 +29,12 @@ __all__ = [
     "holding",
     "join_ranks",
     "loss_sum",
+    "mesh",
     "optimizer_for",
     "optimizer_settings",
     "optimizer_state",
+    "random_state",
     "schedule_for",
     "seed",
+    "set_random_state",
 ]

@@ -50,6 +50,23 @@ class Embed(nn.Module):
         return x + self.positions(torch.arange(LENGTH, device=tokens.device))
 
 
+class Norm(nn.LayerNorm):
+    """In float32 whatever the weights are, as large models have it.
+
+    With 16-bit weights, torch's CPU kernel adds up their gradients in 16 bits, row by row, which costs three times
+    the error of everything else together and would hide a fault of a few percent.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(WIDTH, eps=NORM_EPSILON)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        return functional.layer_norm(x.to(wide), (WIDTH,), self.weight.to(wide), self.bias.to(wide), self.eps).to(
+            x.dtype
+        )
+
+
 class Attention(nn.Module):
     """Written out, since the fused kernels' backward passes are not bit-for-bit repeatable on GPUs."""
 
@@ -84,9 +101,9 @@ class Mlp(nn.Module):
 class Block(nn.Module):
     def __init__(self, job: Job, witness: Witness) -> None:
         super().__init__()
-        self.norm1 = nn.LayerNorm(WIDTH, eps=NORM_EPSILON)
+        self.norm1 = Norm()
         self.attention = Attention(witness)
-        self.norm2 = nn.LayerNorm(WIDTH, eps=NORM_EPSILON)
+        self.norm2 = Norm()
         self.mlp = Mlp(witness)
         self.dropout = nn.Dropout(job.dropout)
 
@@ -98,7 +115,7 @@ class Block(nn.Module):
 class Head(nn.Module):
     def __init__(self, witness: Witness) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(WIDTH, eps=NORM_EPSILON)
+        self.norm = Norm()
         self.out = nn.Linear(WIDTH, VOCABULARY)
         self.witness = witness
 

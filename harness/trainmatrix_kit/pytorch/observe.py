@@ -14,7 +14,9 @@ from trainmatrix_kit.workload import Weights
 def arrays(tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> Weights:
     """Copies in float32, which holds the narrower formats exactly. All ranks of a DTensor must call this."""
     with torch.no_grad():
-        return {name: _whole(tensor).detach().float().cpu().numpy().copy() for name, tensor in dict(tensors).items()}
+        # Copied first, since storage that NumPy has seen can no longer be freed, as FSDP does with gathered weights.
+        copies = {name: _whole(tensor).to("cpu", torch.float32, copy=True) for name, tensor in dict(tensors).items()}
+    return {name: copy.detach().numpy() for name, copy in copies.items()}
 
 
 def _whole(tensor: Tensor) -> Tensor:

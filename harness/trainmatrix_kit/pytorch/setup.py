@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 import torch
@@ -49,6 +50,24 @@ def join_ranks(accelerator: str) -> torch.device:
 
 def seed(job: Job, rank: int) -> None:
     torch.manual_seed(job.random_seed(rank))
+
+
+def random_state(device: torch.device) -> Tensor:
+    """The state of the generator that dropout draws from on this device."""
+    return torch.get_rng_state() if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
+
+
+def set_random_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        getattr(torch, device.type).set_rng_state(state, device)
+
+
+@cache
+def mesh(device_type: str, **sizes: int) -> "dist.DeviceMesh":
+    """A device mesh with these named dimensions. Jobs share it, since its process groups are never freed."""
+    return dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def optimizer_settings(job: Job) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:

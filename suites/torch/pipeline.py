@@ -1,0 +1,81 @@
+"""Pipeline parallelism under the 1F1B schedule: a stage for each device, and past four, replicas of the pipeline."""
+
+import torch
+import torch.distributed as dist
+from strategies import Single
+from torch import Tensor, nn
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from trainmatrix_kit import Layout, Step, pytorch
+from trainmatrix_kit.workload import LENGTH, VOCABULARY, WIDTH
+
+MOST_STAGES = 4
+CHUNKS = 4
+
+
+class Pipeline(Single):
+    # It tells every rank of an overflow, which the plain scaler would keep to the stage that met it.
+    scaler_class = ShardedGradScaler
+
+    @staticmethod
+    def layout(devices: int) -> Layout:
+        stages = min(devices, MOST_STAGES)
+        return Layout(
+            parameter_shards=stages, gradient_shards=stages, optimizer_shards=stages, replicas=devices // stages
+        )
+
+    def wrap(self) -> nn.Module:
+        stages = self.job.devices // self.replicas
+        self.mesh = pytorch.mesh(self.device.type, replica=self.replicas, stage=stages)
+        index = self.mesh["stage"].get_local_rank()
+        layers = list(self.model.layers())
+        for position, name in enumerate(layers):
+            if position * stages // len(layers) != index:
+                self.model.set_submodule(name, nn.Identity())
+        self.first, self.last = index == 0, index == stages - 1
+
+        # With the shapes given, the stage need not find them by a trial pass, which would draw from dropout's generator.
+        rows = self.job.batch_size // self.replicas // CHUNKS
+        hidden = torch.empty(rows, LENGTH, WIDTH, device=self.device, requires_grad=True)
+        tokens = torch.empty(rows, LENGTH, dtype=torch.long, device=self.device)
+        logits = torch.empty(rows, LENGTH, VOCABULARY, dtype=self.dtype, device=self.device, requires_grad=True)
+        stage = PipelineStage(
+            self.model,
+            index,
+            stages,
+            self.device,
+            input_args=tokens if self.first else hidden,
+            output_args=logits if self.last else hidden,
+            group=self.mesh["stage"].get_group(),
+        )
+        self.schedule = Schedule1F1B(stage, CHUNKS, loss_fn=self._scaled_loss, scale_grads=False)
+        return self.model
+
+    def _scaled_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.scaler.scale(pytorch.loss_sum(logits, labels) / self.labels)
+
+    def backward(self, step: Step) -> list[float]:
+        self.labels = step.labels
+        # A scaler is set up by its first use, and only the last stage has a loss to use it on.
+        scale = self.scaler.scale(torch.ones((), device=self.device))
+        total = torch.zeros((), device=self.device)
+        for batch in step.batches:
+            tokens, labels = (torch.from_numpy(array).to(self.device) for array in (batch.tokens, batch.labels))
+            losses: list[Tensor] = []
+            with self.autocast():
+                self.schedule.step(
+                    *([tokens] if self.first else []), target=labels if self.last else None, losses=losses
+                )
+            total += sum(loss.detach() for loss in losses) / scale
+        if self.replicas > 1:
+            for tensor in (total, *(parameter.grad for parameter in self.model.parameters())):
+                dist.all_reduce(tensor, group=self.mesh["replica"].get_group())
+        return [total.item()] if self.last else []
+
+    def clip(self, limit: float) -> Tensor:
+        parameters = list(self.model.parameters())
+        square = nn.utils.get_total_norm([parameter.grad for parameter in parameters]).square()
+        dist.all_reduce(square, group=self.mesh["stage"].get_group())
+        nn.utils.clip_grads_with_norm_(parameters, limit, square.sqrt())
+        return square.sqrt()
