@@ -32,7 +32,7 @@ class Measure(BaseModel):
     what: str
     error: float | None = Field(description="Relative error against the reference; null if it is not finite.")
     limit: float
-    plain: float | None = Field(None, description="The error of a plain run at the same precision.")
+    plain: float | None = Field(default=None, description="The error of a plain run at the same precision.")
 
 
 class Losses(BaseModel):
@@ -49,35 +49,41 @@ class Check(BaseModel):
     outcome: CheckOutcome
     message: str = ""
     seconds: float = 0.0
-    details: str = Field("", description="The traceback, or what the test printed.")
-    ranks: list[int] = Field([], description="The ranks on which it went wrong, the cause first.")
-    known_issue: str | None = Field(None, description="The known issue that explains this failure, with its link.")
+    details: str = Field(default="", description="The traceback, or what the test printed.")
+    ranks: list[int] = Field(default=[], description="The ranks on which it went wrong, the cause first.")
+    known_issue: str | None = Field(
+        default=None, description="The known issue that explains this failure, with its link."
+    )
     measure: Measure | None = None
     losses: Losses | None = None
     evidence: dict[str, JsonValue] = {}
-    classname: str = Field("", description="The class or file of a test that was read from JUnit.")
+    classname: str = Field(default="", description="The class or file of a test that was read from JUnit.")
 
 
 class Attempt(BaseModel):
     """One execution of a cell."""
 
     outcome: Outcome
-    reason: str = Field("", description="Why, unless it passed.")
+    reason: str = Field(default="", description="Why, unless it passed.")
     seconds: float = 0.0
     checks: list[Check] = []
-    stacks: dict[str, str] = Field({}, description="Where each rank was when it was stopped, by rank.")
-    logs: dict[str, str] = Field({}, description="Each rank's log file, relative to the run's folder, by rank.")
-    gpus: list[str] = Field([], description="The UUIDs of the GPUs that it leased.")
-    node: str | None = Field(None, description="The machine that ran it.")
-    shims: list[str] = Field([], description="Workarounds without which it would not run on CPU.")
-    notes: list[str] = Field([], description="Things to act on that fail nothing, such as a known issue that is gone.")
+    stacks: dict[str, str] = Field(default={}, description="Where each rank was when it was stopped, by rank.")
+    logs: dict[str, str] = Field(default={}, description="Each rank's log file, relative to the run's folder, by rank.")
+    gpus: list[str] = Field(default=[], description="The UUIDs of the GPUs that it leased.")
+    node: str | None = Field(default=None, description="The machine that ran it.")
+    shims: list[str] = Field(default=[], description="Workarounds without which it would not run on CPU.")
+    notes: list[str] = Field(
+        default=[], description="Things to act on that fail nothing, such as a known issue that is gone."
+    )
 
 
 class CellResult(Attempt):
     """A planned cell: its last attempt, and those before it."""
 
     id: str = Field(description="suite/strategy/precision/devices; any name for a suite merged from another tool.")
-    again: str | None = Field(None, description="The command that repeats the cell; `-k CHECK` may be appended.")
+    again: str | None = Field(
+        default=None, description="The command that repeats the cell; `-k CHECK` may be appended."
+    )
     earlier: list[Attempt] = []
 
 
@@ -95,20 +101,20 @@ class Machine(BaseModel):
     platform: str = ""
     cores: int = 0
     driver: str | None = None
-    cuda: str | None = Field(None, description="The newest CUDA that the driver supports.")
+    cuda: str | None = Field(default=None, description="The newest CUDA that the driver supports.")
     gpus: list[Gpu] = []
 
 
 class SuiteStack(BaseModel):
     """What one suite's cells ran on."""
 
-    environment: str = Field("", description="The image's tag or the environment's name: a hash of its inputs.")
+    environment: str = Field(default="", description="The image's tag or the environment's name: a hash of its inputs.")
     image_digest: str | None = None
     python: str = ""
     cuda: str | None = None
     nccl: str | None = None
     packages: dict[str, str] = {}
-    sources: str = Field("", description="A hash of the suite's files and the kit's.")
+    sources: str = Field(default="", description="A hash of the suite's files and the kit's.")
 
 
 class Stack(BaseModel):
@@ -120,7 +126,9 @@ class Shard(BaseModel):
     index: int = Field(description="From 1 to count.")
     count: int
     plan: str = Field(description="A hash of the whole plan's cell names, the same in all its shards.")
-    cells: list[str] = Field([], description="The whole plan's cell names, so that a lost shard's cells can be named.")
+    cells: list[str] = Field(
+        default=[], description="The whole plan's cell names, so that a lost shard's cells can be named."
+    )
 
 
 class Record(BaseModel):
@@ -130,17 +138,19 @@ class Record(BaseModel):
     runtime: str
     accelerator: str
     run: str = ""
-    version: str = Field("", description="The version of trainmatrix that wrote it.")
+    version: str = Field(default="", description="The version of trainmatrix that wrote it.")
     started: datetime | None = None
     seconds: float = 0.0
     seed: int = 0
     strict: bool = False
     interrupted: bool = False
     shard: Shard | None = None
-    overrides: list[str] = Field([], description="What --with was given.")
-    env: dict[str, str] = Field({}, description="What --env was given, with secrets masked.")
-    problems: list[str] = Field([], description="Failures of the machinery, such as a build or a missing shard.")
-    notes: list[str] = Field([], description="What a reader should know and that fails nothing.")
+    overrides: list[str] = Field(default=[], description="What --with was given.")
+    env: dict[str, str] = Field(default={}, description="What --env was given, with secrets masked.")
+    problems: list[str] = Field(
+        default=[], description="Failures of the machinery, such as a build or a missing shard."
+    )
+    notes: list[str] = Field(default=[], description="What a reader should know and that fails nothing.")
     stack: Stack = Stack()
     cells: list[CellResult]
 
