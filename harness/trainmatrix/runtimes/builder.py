@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from docker.errors import ImageNotFound
 
 from trainmatrix.errors import BuildError, MachineryError
 from trainmatrix.runtimes.base import Progress, RuntimeOptions
-from trainmatrix.runtimes.cache import building, digest
+from trainmatrix.runtimes.cache import building, digest, using
 from trainmatrix.runtimes.cuda import cuda_release, default_base_image, driver_problem
 from trainmatrix.runtimes.engine import IMAGE_LABEL, Engine, asking
 from trainmatrix.runtimes.images import significant_lines
@@ -44,6 +45,10 @@ class Builder:
         # What failed once in a run is not tried again for each suite that stands on it.
         self._failures: dict[str, BuildError] = {}
         self._pulling = threading.Lock()
+        self._held = ExitStack()
+
+    def close(self) -> None:
+        self._held.close()
 
     def system(self, progress: Progress) -> BuiltImage:
         """The base image with Python, compilers and uv."""
@@ -91,6 +96,7 @@ class Builder:
                 return None
 
     def _ensure(self, tag: str, parent: str, recipe: Recipe | None, progress: Progress) -> BuiltImage:
+        self._held.enter_context(using(tag))
         found, built = self._inspect(tag), False
         if found is None:
             with building(tag, progress, self._tools.cancelled):

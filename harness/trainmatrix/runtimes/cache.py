@@ -1,5 +1,6 @@
 """The folder in which this tool keeps environments and locks between runs."""
 
+import fcntl
 import hashlib
 import os
 import threading
@@ -35,14 +36,45 @@ def digest(*parts: str | bytes) -> str:
     return whole.hexdigest()[:16]
 
 
-def build_lock(name: str) -> FileLock:
-    return FileLock(cache_folder("locks") / f"{digest(name)}.lock")
+def is_generated(folder: Path) -> bool:
+    """An environment, a cache or a run's results: no part of the package or the suite in which it lies."""
+    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "CACHEDIR.TAG", "journal.jsonl"))
+
+
+@contextmanager
+def using(name: str) -> Iterator[None]:
+    """Keep `clean` away from an image or environment, and leave the time of this use for it."""
+    with (cache_folder("used") / digest(name)).open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        os.utime(file.name)
+        yield
+
+
+def last_use(name: str) -> float:
+    path = cache_root() / "used" / digest(name)
+    return path.stat().st_mtime if path.exists() else 0.0
+
+
+@contextmanager
+def unused(name: str) -> Iterator[bool]:
+    """Whether no run uses it. If so, none starts to before the block ends."""
+    path = cache_folder("used") / digest(name)
+    if not path.exists():
+        path.touch()
+        os.utime(path, (0, 0))
+    with path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            free = True
+        except BlockingIOError:
+            free = False
+        yield free
 
 
 @contextmanager
 def building(name: str, progress: Progress, cancelled: threading.Event) -> Iterator[None]:
     """Be the only builder of `name` among this user's runs."""
-    lock = build_lock(name)
+    lock = FileLock(cache_folder("locks") / f"{digest(name)}.lock")
     announced = False
     while not lock.is_locked:
         if cancelled.is_set():

@@ -96,6 +96,7 @@ class DockerRuntime:
 
     def close(self) -> None:
         self.cancel()
+        self._builder.close()
         self._engine.api.close()
 
     def _platform_flags(self, system: BuiltImage) -> list[str]:

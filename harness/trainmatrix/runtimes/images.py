@@ -25,6 +25,9 @@ class CudaVariant(BaseModel):
     index_variable: str
     index_hint: str
 
+    def hint(self, cuda: str) -> str:
+        return self.index_hint.format(cuda="".join(cuda.split(".")[:2]))
+
 
 class _Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import IO
 
 from trainmatrix.errors import MachineryError
+from trainmatrix.runtimes.cache import is_generated
 
-_NOT_COPIED = ("__pycache__", ".git", ".venv", ".nox")
+_NOT_COPIED = ("__pycache__", ".git", ".nox")
 
 
 def can_mount(folder: Path) -> bool:
@@ -57,6 +58,6 @@ def _walk(root: Path) -> Iterator[Path]:
         here = Path(folder)
         yield here
         real = here.resolve()
-        folders[:] = [name for name in folders if name not in _NOT_COPIED]
+        folders[:] = [name for name in folders if name not in _NOT_COPIED and not is_generated(here / name)]
         folders[:] = [name for name in folders if not real.is_relative_to((here / name).resolve())]
         yield from (here / name for name in files if os.path.isfile(here / name))

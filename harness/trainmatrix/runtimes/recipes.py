@@ -132,7 +132,7 @@ class Recipes:
     def _index_of(self, variant: CudaVariant, image: Image) -> str:
         if url := os.environ.get(variant.index_variable):
             return url
-        hint = variant.index_hint.format(cuda="".join(cuda_release(self._options.cuda).split(".")[:2]))
+        hint = variant.hint(cuda_release(self._options.cuda))
         raise BuildError(
             f"on CUDA the {image.name} image needs {', '.join(variant.replace.values())}, which only its makers' index "
             f"has; set {variant.index_variable} to {hint}"

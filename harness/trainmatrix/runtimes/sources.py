@@ -11,14 +11,12 @@ from pathlib import Path
 
 from trainmatrix.errors import BuildError
 from trainmatrix.runtimes.base import Progress
-from trainmatrix.runtimes.cache import building, cache_folder, digest
+from trainmatrix.runtimes.cache import building, cache_folder, digest, is_generated, using
 from trainmatrix.runtimes.requirements import Git, Local
 from trainmatrix.runtimes.tools import ToolFailedError, Tools, without_credentials
 
 _LITTER = re.compile(r"\.git|__pycache__|.*\.egg-info|\.nox|\.tox|\.hypothesis|\.(mypy|pytest|ruff)_cache")
 _TOP_LEVEL_LITTER = ("build", "dist")
-# A folder that holds one of these is an environment, a cache or a run's results, and no part of a package.
-_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,17 +71,11 @@ def _package_files(root: Path, suite: Path) -> Iterator[Path]:
             and here / name not in ignored
             and (here / name).resolve() != suite
             and not here.resolve().is_relative_to((here / name).resolve())
-            and not any(os.path.exists(here / name / mark) for mark in _MARKS)
-            and not _holds_runs(here / name)
+            and not is_generated(here / name)
         ]
         for name in files:
             if name != ".git" and not name.endswith(".pyc") and (here / name).is_file():
                 yield (here / name).relative_to(root)
-
-
-def _holds_runs(folder: Path) -> bool:
-    """The run in progress has a folder there before it has any file that would tell."""
-    return (folder / "latest").is_symlink() and not (folder / "__init__.py").exists()
 
 
 def _ignored_folders(root: Path) -> set[Path]:
@@ -118,7 +110,7 @@ def git_source(wanted: Git, tools: Tools, progress: Progress) -> Source:
             return None
 
     revision = wanted.revision or "refs/default"
-    with building(shown, progress, tools.cancelled):
+    with using(mirror.name), building(shown, progress, tools.cancelled):
         git("git init", mirror.parent, "init", "--quiet", "--bare", mirror)
         if not (re.fullmatch(r"[0-9a-f]{40}", revision) and find(revision)):
             progress(f"fetching {shown}")
@@ -136,7 +128,8 @@ def git_source(wanted: Git, tools: Tools, progress: Progress) -> Source:
         target = folder / "sources" / commit
         if target.exists():
             return
-        git("git clone", folder, "clone", "--quiet", "--no-checkout", mirror, target)
+        with using(mirror.name):
+            git("git clone", folder, "clone", "--quiet", "--no-checkout", mirror, target)
         git("git checkout", target, "checkout", "--quiet", "--detach", commit)
         if (target / ".gitmodules").exists():
             origin = f"remote.origin.url={wanted.url}"

@@ -3,7 +3,6 @@
 Each is built in a folder of its own, and gets its name, a symbolic link, only once it is whole.
 """
 
-import fcntl
 import os
 import shutil
 import sys
@@ -16,15 +15,13 @@ from trainmatrix.errors import MachineryError
 from trainmatrix.resources import IMAGES
 from trainmatrix.runtimes.base import Environment, Needs, Progress, RuntimeOptions
 from trainmatrix.runtimes.bytecode import borrow_bytecode
-from trainmatrix.runtimes.cache import building, cache_folder, digest
+from trainmatrix.runtimes.cache import building, cache_folder, digest, using
 from trainmatrix.runtimes.images import LOCK
 from trainmatrix.runtimes.local import LocalEnvironment
 from trainmatrix.runtimes.recipes import Recipe, Recipes, Target
 from trainmatrix.runtimes.tools import ToolFailedError, Tools
 
 FOLDER = "environments"
-# Each run that uses an environment holds a shared lock on this file in it, and leaves the time of that use.
-IN_USE = ".in-use"
 
 _PACKAGES = f"lib/python{sysconfig.get_python_version()}/site-packages"
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX")
@@ -43,12 +40,12 @@ class VenvRuntime:
         try:
             recipe = self._recipes.of_suite(needs, Target(name=self._interpreter, flags=tuple), progress)
             link = cache_folder(FOLDER) / f"{recipe.name}-{digest(self._interpreter, *recipe.lock)}"
+            self._held.enter_context(using(link.name))
             with building(link.name, progress, self._tools.cancelled):
                 built = not (link / "bin/python").exists()
                 if built:
                     self._build(recipe, link, progress)
-                folder = link.resolve()
-                self._hold(folder)
+            folder = link.resolve()
         except OSError as error:
             raise MachineryError(f"cannot make the environment of {needs.suite}: {error}") from error
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
@@ -67,11 +64,6 @@ class VenvRuntime:
     def close(self) -> None:
         self.cancel()
         self._held.close()
-
-    def _hold(self, folder: Path) -> None:
-        file = self._held.enter_context((folder / IN_USE).open("a"))
-        fcntl.flock(file, fcntl.LOCK_SH)
-        os.utime(file.name)
 
     def _build(self, recipe: Recipe, link: Path, progress: Progress) -> None:
         link.unlink(missing_ok=True)
