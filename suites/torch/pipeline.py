@@ -2,8 +2,9 @@
 
 import torch
 import torch.distributed as dist
-from strategies import Single
+from strategies import Split, split_into
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
@@ -14,16 +15,16 @@ MOST_STAGES = 4
 CHUNKS = 4
 
 
-class Pipeline(Single):
+class Pipeline(Split):
     # It tells every rank of an overflow, which the plain scaler would keep to the stage that met it.
     scaler_class = ShardedGradScaler
+    # Flat, so that each stage's optimizer settings are saved under names of their own.
+    state_options = StateDictOptions(flatten_optimizer_state_dict=True)
 
     @staticmethod
     def layout(devices: int) -> Layout:
         stages = min(devices, MOST_STAGES)
-        return Layout(
-            parameter_shards=stages, gradient_shards=stages, optimizer_shards=stages, replicas=devices // stages
-        )
+        return split_into(stages, replicas=devices // stages)
 
     def wrap(self) -> nn.Module:
         stages = self.job.devices // self.replicas

@@ -19,9 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 from trainmatrix_kit import Job, Layout, Step, pytorch
 from trainmatrix_kit.workload import Weights
 
-# Flat, so that each pipeline stage's optimizer settings are saved under names of their own.
-_STATE_OPTIONS = StateDictOptions(flatten_optimizer_state_dict=True)
-
 
 class Single:
     scaler_class = torch.amp.GradScaler
@@ -86,23 +83,14 @@ class Single:
     def optimizer_state(self) -> list[Tensor]:
         return pytorch.optimizer_state(self.optimizer)
 
-    def _state(self) -> dict[str, object]:
-        model, optimizer = get_state_dict(self.module, self.optimizer, options=_STATE_OPTIONS)
-        return {"model": model, "optimizer": optimizer}
-
     def save(self, folder: Path) -> None:
-        dcp.save(self._state(), checkpoint_id=folder)
+        if self.rank == 0:
+            torch.save({"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, folder / "all.pt")
 
     def load(self, folder: Path) -> None:
-        state = self._state()
-        dcp.load(state, checkpoint_id=folder)
-        set_state_dict(
-            self.module,
-            self.optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-            options=_STATE_OPTIONS,
-        )
+        state = torch.load(folder / "all.pt", map_location="cpu")
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
 
 
 class Ddp(Single):
@@ -124,28 +112,44 @@ class Zero1(Ddp):
 
     def save(self, folder: Path) -> None:
         self.optimizer.consolidate_state_dict(to=0)
-        if self.rank == 0:
-            torch.save(
-                {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, folder / "state.pt"
-            )
-
-    def load(self, folder: Path) -> None:
-        state = torch.load(folder / "state.pt", map_location=self.device)
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        super().save(folder)
 
 
-def _sharded(shards: int, replicas: int | None = None) -> Layout:
-    return Layout(parameter_shards=shards, gradient_shards=shards, optimizer_shards=shards, replicas=replicas)
+class Split(Single):
+    """A strategy under which no rank has the whole model, so that it needs a distributed checkpoint."""
 
-
-class Fsdp(Single):
-    scaler_class = ShardedGradScaler
-    autocasts = False
+    state_options = StateDictOptions()
 
     @staticmethod
     def layout(devices: int) -> Layout:
-        return _sharded(devices)
+        return split_into(devices)
+
+    def _state(self) -> dict[str, object]:
+        model, optimizer = get_state_dict(self.module, self.optimizer, options=self.state_options)
+        return {"model": model, "optimizer": optimizer}
+
+    def save(self, folder: Path) -> None:
+        dcp.save(self._state(), checkpoint_id=folder)
+
+    def load(self, folder: Path) -> None:
+        state = self._state()
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(
+            self.module,
+            self.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+            options=self.state_options,
+        )
+
+
+def split_into(shards: int, replicas: int | None = None) -> Layout:
+    return Layout(parameter_shards=shards, gradient_shards=shards, optimizer_shards=shards, replicas=replicas)
+
+
+class Fsdp(Split):
+    scaler_class = ShardedGradScaler
+    autocasts = False
 
     def wrap(self) -> nn.Module:
         return FullyShardedDataParallel(
@@ -163,12 +167,8 @@ class Fsdp(Single):
             return pytorch.arrays(self.module.named_parameters())
 
 
-class Fsdp2(Single):
+class Fsdp2(Split):
     autocasts = False
-
-    @staticmethod
-    def layout(devices: int) -> Layout:
-        return _sharded(devices)
 
     def mesh(self) -> dist.DeviceMesh:
         return pytorch.mesh(self.device.type, shard=self.job.devices)
@@ -187,16 +187,16 @@ class Fsdp2(Single):
 class Hsdp(Fsdp2):
     @staticmethod
     def layout(devices: int) -> Layout:
-        return _sharded(devices // 2)
+        return split_into(devices // 2)
 
     def mesh(self) -> dist.DeviceMesh:
         return pytorch.mesh(self.device.type, replicate=2, shard=self.job.devices // 2)
 
 
-class TensorParallel(Single):
+class TensorParallel(Split):
     @staticmethod
     def layout(devices: int) -> Layout:
-        return _sharded(devices, replicas=1)
+        return split_into(devices, replicas=1)
 
     def wrap(self) -> nn.Module:
         mesh = pytorch.mesh(self.device.type, tensor=self.job.devices)
