@@ -30,7 +30,7 @@ class Cause:
     @property
     def what(self) -> str:
         example = self.example
-        subject = f"{example.check.name} failed" if example.check else str(example.cell.outcome)
+        subject = f"{first_line(example.check.name)} failed" if example.check else str(example.cell.outcome)
         message = first_line(example.message)
         return f"{subject}{', e.g.' if len(self.cells) > 1 else ':'} {message}" if message else subject
 

@@ -4,6 +4,7 @@ import codecs
 import math
 import re
 from dataclasses import dataclass, field
+from typing import cast
 
 from lxml import etree
 
@@ -51,13 +52,15 @@ class JUnitSuite:
     claimed_failures: int = 0
     """Failures and errors that its header counts although no case at or below it shows any."""
     shows_failures: bool = False
+    lists_cases: bool = False
+    """Whether there is any test case at or below it."""
 
 
 def read_checks(data: bytes, name: str) -> list[Check]:
     """Every test case of a file. Raises UsageError, naming the file, if it cannot be read."""
     suites = read_suites(data, name)
     for suite in suites:
-        if suite.claimed_failures and not suite.checks:
+        if suite.claimed_failures and not suite.lists_cases:
             raise UsageError(hidden_failures(suite, name))
     return [check for suite in suites for check in suite.checks]
 
@@ -84,7 +87,7 @@ def read_suites(data: bytes, name: str) -> list[JUnitSuite]:
         for start in range(0, len(text), _CHUNK):
             parser.feed(text[start : start + _CHUNK].encode())
             for event, element in parser.read_events():
-                (reader.start if event == "start" else reader.end)(element)
+                (reader.start if event == "start" else reader.end)(cast(etree._Element, element))
     except etree.XMLSyntaxError as error:
         if reader.depth and "depth" in error.msg:
             raise UsageError(f"{name} is nested deeper than the limit of {MAX_DEPTH} elements") from error
@@ -161,8 +164,10 @@ class _Reader:
     def _add(self, suite: JUnitSuite, case: etree._Element) -> None:
         children = [(_tag(child), child) for child in case]
         tags = {tag for tag, _ in children}
-        stated = (_STATUSES.get(case.get(key, "").strip().lower()) for key in ("status", "result"))
-        outcome = next((_RESULTS[tag] for tag in _RESULTS if tag in tags), None) or next(filter(None, stated), "passed")
+        statuses = [case.get(key, "").strip().lower() for key in ("status", "result")]
+        stated = [_RESULTS[tag] for tag in _RESULTS if tag in tags]
+        stated += [_STATUSES[status] for status in statuses if status in _STATUSES]
+        outcome = stated[0] if stated else "passed"
         results = [child for tag in _RESULTS for each, child in children if each == tag]
         printed = [child for tag, child in children if tag in ("system-out", "system-err")]
         classname = case.get("classname", "").strip()
@@ -195,8 +200,10 @@ class _Reader:
         if not suite.shows_failures:
             claims = (element.get(key, "").strip() for key in ("failures", "errors"))
             suite.claimed_failures = sum(int(claim) for claim in claims if claim.isdecimal() and len(claim) < 12)
+        suite.lists_cases |= bool(suite.checks)
         if self._open:
             parent = self._open[-1]
+            parent.lists_cases |= suite.lists_cases
             parent.shows_failures |= suite.shows_failures or bool(suite.claimed_failures)
 
 

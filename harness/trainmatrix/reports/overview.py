@@ -129,7 +129,7 @@ def remarks(record: Record) -> dict[str, dict[str, list[str]]]:
     def reasons(outcome: Outcome) -> dict[str, list[str]]:
         return _grouped((cell.reason, cell.id) for cell in record.cells if cell.outcome == outcome)
 
-    kinds = {
+    kinds: dict[str, dict[str, list[str]]] = {
         "Not run": reasons(Outcome.NOT_RUN),
         "Flaky": reasons(Outcome.FLAKY),
         "Known issues": reasons(Outcome.KNOWN_ISSUE),

@@ -14,6 +14,7 @@ from trainmatrix.record import Record
 from trainmatrix.reports.text import printable
 
 RECORD = "results.json"
+MAX_BYTES = 1 << 30
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -76,7 +77,7 @@ def record_path(path: Path) -> Path:
 
 def read_record(path: Path) -> Record:
     path = record_path(path)
-    return parse_record(read_file(path, 1 << 30), str(path))
+    return parse_record(read_file(path, MAX_BYTES), str(path))
 
 
 def parse_record(data: bytes, name: str) -> Record:

@@ -37,7 +37,7 @@ def say(console: Console, text: str = "", style: str = "") -> None:
 def print_summary(record: Record, console: Console) -> None:
     """Under GitHub Actions it ends with the run's annotations."""
     _print_matrix(record, console)
-    _print_failures(record, console)
+    print_failures(record, console)
     _print_remarks(record, console)
     _print_attribution(record, console)
     if record.problems:
@@ -100,7 +100,7 @@ def _print_grid(grid: Grid, width: int, marks: dict[Outcome, str], console: Cons
         console.print(line, soft_wrap=True)
 
 
-def _print_failures(record: Record, console: Console) -> None:
+def print_failures(record: Record, console: Console) -> None:
     found = [failure for cell in record.cells for failure in overview.failures(cell)]
     for failure in found[:_MOST_FAILURES]:
         say(console, "\n" + failure.heading, "bold red")

@@ -1,0 +1,1 @@
+"""Finding the first release of a package that breaks some cells."""

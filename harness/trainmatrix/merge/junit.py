@@ -1,0 +1,79 @@
+"""The suites of a JUnit file as cells."""
+
+from collections.abc import Sequence
+
+from trainmatrix.record import Attempt, CellResult, Check, Outcome
+from trainmatrix.reports.junit_reader import JUnitSuite, hidden_failures
+from trainmatrix.reports.junit_writer import PROPERTY, WHOLE_CELL
+from trainmatrix.reports.overview import label, went_wrong
+from trainmatrix.reports.text import first_line, plural
+from trainmatrix.secrets import Masker
+
+UNKNOWN = "unknown"
+
+# Our own junit.xml states each cell's outcome. It is believed only where the test cases bear it out.
+_REFINEMENTS = {
+    Outcome.FAILED: (Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT, Outcome.NOT_RUN),
+    Outcome.PASSED: (Outcome.PASSED, Outcome.KNOWN_ISSUE),
+    Outcome.FLAKY: (Outcome.FLAKY,),
+    Outcome.SKIPPED: (Outcome.SKIPPED, Outcome.UNSUPPORTED, Outcome.KNOWN_ISSUE),
+}
+
+
+def written_by_trainmatrix(suites: Sequence[JUnitSuite]) -> bool:
+    return all(PROPERTY + "outcome" in suite.properties for suite in suites if suite.checks)
+
+
+def cells_of(suites: Sequence[JUnitSuite], file: str, unnamed: str) -> tuple[list[CellResult], list[str]]:
+    """A cell for each name that has test cases, and the file's problems."""
+    problems = [hidden_failures(suite, file) for suite in suites if suite.claimed_failures and not suite.lists_cases]
+    by_name: dict[str, list[JUnitSuite]] = {}
+    for suite in suites:
+        if suite.checks:
+            by_name.setdefault(suite.name or unnamed, []).append(suite)
+    if not by_name and not problems:
+        problems.append(f"{file} lists no test case")
+    cells = [_cell(name, same) for name, same in by_name.items()]
+    if cells:
+        cells[0].notes += [
+            hidden_failures(suite, file) for suite in suites if suite.claimed_failures and suite.lists_cases
+        ]
+    return cells, problems
+
+
+def _cell(name: str, suites: Sequence[JUnitSuite]) -> CellResult:
+    checks = [check for suite in suites for check in suite.checks]
+    flaky = [check for suite in suites for check in suite.flaky]
+    masker = Masker({}, {})
+    for suite in suites:
+        # Bazel and others print a suite's output beside its cases, and give the failure itself no text.
+        if suite.output and (wrong := next(filter(went_wrong, suite.checks), None)):
+            wrong.details = f"{wrong.details}\n\nThe suite's output:\n{suite.output}".strip()
+    for check in (*checks, *flaky):
+        if "://" in check.message or "://" in check.details:
+            check.message, check.details = masker.text(check.message), masker.text(check.details)
+    outcome, reason = _judge(checks, flaky)
+    stated = {key.removeprefix(PROPERTY): value for key, value in suites[0].properties.items() if PROPERTY in key}
+    if stated.get("outcome") in _REFINEMENTS[outcome]:
+        outcome, reason = Outcome(stated["outcome"]), stated.get("reason", reason)
+        checks = [check for check in checks if check.name != WHOLE_CELL]
+    return CellResult(
+        id=name,
+        outcome=outcome,
+        reason=reason,
+        seconds=sum(check.seconds for check in checks),
+        checks=checks,
+        again=stated.get("again"),
+        earlier=[Attempt(outcome=Outcome.FAILED, reason=flaky[0].message, checks=flaky)] if flaky else [],
+    )
+
+
+def _judge(checks: Sequence[Check], flaky: Sequence[Check]) -> tuple[Outcome, str]:
+    if wrong := [check for check in checks if went_wrong(check)]:
+        more = f" (and {len(wrong) - 1:,} more)" if len(wrong) > 1 else ""
+        return Outcome.FAILED, f"{label(wrong[0])}: {first_line(wrong[0].message) or wrong[0].outcome}{more}"
+    if not any(check.outcome == "passed" for check in checks):
+        return Outcome.SKIPPED, "every check skipped"
+    if flaky:
+        return Outcome.FLAKY, f"{plural(len(flaky), 'attempt')} failed before passing, first {label(flaky[0])}"
+    return Outcome.PASSED, ""
