@@ -36,7 +36,7 @@ class Pipeline(Split):
                 self.model.set_submodule(name, nn.Identity())
         self.first, self.last = index == 0, index == stages - 1
 
-        # With the shapes given, the stage need not find them by a trial pass, which would draw from dropout's generator.
+        # Without the shapes, the stage finds them by a trial pass, which would draw from dropout's generator.
         rows = self.job.batch_size // self.replicas // CHUNKS
         hidden = torch.empty(rows, LENGTH, WIDTH, device=self.device, requires_grad=True)
         tokens = torch.empty(rows, LENGTH, dtype=torch.long, device=self.device)

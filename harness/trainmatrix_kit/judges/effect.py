@@ -65,7 +65,12 @@ def _kinds(devices: frozenset[str]) -> set[str]:
 
 def _precision(job: Job, trained: Sequence[Trained]) -> Iterator[str]:
     expected = _MATMUL_DTYPES[job.precision]
-    seen = [account.evidence.matmul_dtypes for account in trained]
+    # A pipeline stage that holds only the embeddings has no matmul to show.
+    idle = [account.weights and all(name.startswith("embed.") for name in account.weights) for account in trained]
+    seen = [
+        account.evidence.matmul_dtypes or ({expected} if only_embeds else set())
+        for account, only_embeds in zip(trained, idle, strict=True)
+    ]
     yield from _grouped(
         [None if own == {expected} else f"matmuls produced {listed(sorted(own))}, and not {expected}" for own in seen]
     )

@@ -43,6 +43,7 @@ class Embed(nn.Module):
         if self.training and torch.is_grad_enabled():
             samples = workload.identify(tokens.cpu().numpy())
             self.witness.samples += samples
+            self.witness.matmul_devices.add(str(x.device))
             if self.overflowing_sample in samples:
                 # One element of one tensor, so that after sharding only one rank can see it.
                 row = samples.index(self.overflowing_sample)
