@@ -1,0 +1,63 @@
+name: trainmatrix
+description: Run the training matrix, write the step summary, annotate failures and upload the report.
+
+inputs:
+  pattern:
+    description: Cells to run, separated by spaces. Empty means all.
+    default: ""
+  suites:
+    description: A suite, or a folder of suites, in your checkout. Empty means the built-in ones.
+    default: ""
+  with:
+    description: Packages to override or add, separated by spaces.
+    default: ""
+  args:
+    description: More options of `trainmatrix run`, split as a shell would and never run by one.
+    default: ""
+  artifact:
+    description: The name under which the report is uploaded. Empty uploads nothing.
+    default: trainmatrix
+
+outputs:
+  report:
+    description: The folder that holds junit.xml, results.json, report.html and summary.md.
+    value: ${{ steps.run.outputs.report }}
+
+runs:
+  using: composite
+  steps:
+    - uses: astral-sh/setup-uv@v10.0.1
+      with:
+        enable-cache: false
+    - id: install
+      shell: bash
+      run: bash "$GITHUB_ACTION_PATH/../install/install.sh"
+    - id: run
+      shell: bash
+      env:
+        TRAINMATRIX_PATTERNS: ${{ inputs.pattern }}
+        TRAINMATRIX_SUITES: ${{ inputs.suites }}
+        TRAINMATRIX_WITH: ${{ inputs.with }}
+        ARGS: ${{ inputs.args }}
+      # exec, because cancelling a job signals only the step's own process.
+      run: |
+        results=$(mktemp -d "$RUNNER_TEMP/results.XXXXXX")
+        echo "report=$results/latest" >>"$GITHUB_OUTPUT"
+        words=$(printf %s "$ARGS" | xargs -r printf '%s\n')
+        arguments=()
+        [ -z "$words" ] || mapfile -t arguments <<<"$words"
+        exec trainmatrix run "${arguments[@]}" --results "$results"
+    - id: summary
+      if: always() && steps.run.outputs.report != ''
+      shell: bash
+      env:
+        REPORT: ${{ steps.run.outputs.report }}
+      run: |
+        [ ! -e "$REPORT/summary.md" ] || cat "$REPORT/summary.md" >>"$GITHUB_STEP_SUMMARY"
+        trainmatrix clean --containers
+    - if: always() && steps.run.outputs.report != '' && inputs.artifact != ''
+      uses: actions/upload-artifact@v7.0.1
+      with:
+        name: ${{ inputs.artifact }}
+        path: ${{ steps.run.outputs.report }}/
+        overwrite: true
