@@ -1,7 +1,7 @@
 """Cell names, and the patterns that select them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from trainmatrix.errors import UsageError
@@ -47,7 +47,7 @@ class Cell:
 class Pattern:
     """A cell name with globs. Letter case does not matter, and missing parts mean `*`."""
 
-    text: str
+    text: str = field(compare=False)
     parts: tuple[str, ...]
 
     @classmethod

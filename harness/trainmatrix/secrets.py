@@ -19,6 +19,7 @@ _URL_PARAMETER = re.compile(r"([?&;][\w.-]{0,40}(?:token|key|secret|password|sig
 # A shorter value is masked where it is listed, but not searched for: hiding every "1" would ruin a log.
 _SHORTEST_GIVEN = 4
 _SHORTEST_INHERITED = 12
+_SHORTEST_END, _LONGEST_END = 6, 120
 
 
 def is_secret(name: str) -> bool:
@@ -44,10 +45,16 @@ class Masker:
             spelling for secret in secrets if len(secret) >= _SHORTEST_GIVEN for spelling in _spellings(secret)
         }
         self._secrets = sorted(spellings, key=len, reverse=True)
+        # pytest shortens a long value to its two ends, on either side of three dots.
+        lengths = range(_LONGEST_END, _SHORTEST_END - 1, -1)
+        self._ends = [(secret[:n], secret[-n:]) for secret in secrets for n in lengths if n < len(secret)]
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
+        if "..." in text:
+            for head, tail in self._ends:
+                text = text.replace(f"{head}...", f"{MASK}...").replace(f"...{tail}", f"...{MASK}")
         if "://" in text:
             text = _URL_CREDENTIALS.sub(lambda found: found[0] if found[0] == "git" else MASK, text)
             text = _URL_PARAMETER.sub(rf"\1{MASK}", text)

@@ -1,5 +1,6 @@
 """Settings: flags first, then TRAINMATRIX_* variables, then trainmatrix.toml or [tool.trainmatrix]."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -81,7 +82,7 @@ def load_settings(inherited: Mapping[str, Any] | None = None, **flags: Any) -> S
         env={name: value for layer in reversed(layers) for name, value in _env(layer).items()},
         base_image=first("base_image").text("base_image"),
         cuda=_cuda(first("cuda")),
-        keyword=first("keyword").text("keyword"),
+        keyword=_keyword(first("keyword")),
         quick=first("quick").flag("quick"),
         jobs=first("jobs").integer("jobs", 1, 4096),
         timeout=first("timeout").positive("timeout"),
@@ -129,6 +130,21 @@ def _env(layer: Table) -> dict[str, str]:
             # The text is not repeated, since it may be a secret that lost its name.
             layer.fail("env", f"takes NAME=VALUE, but its value number {number} has no '='.")
     return layer.variables("env", {name: value for name, _, value in pairs})
+
+
+def _keyword(layer: Table) -> str | None:
+    """Refused here, a mistyped expression does not crash every cell after the builds."""
+    if (keyword := layer.text("keyword")) is None:
+        return None
+    # pytest has no public parser. Should this one move, the cells still report the mistake.
+    with contextlib.suppress(ImportError):
+        from _pytest.mark.expression import Expression
+
+        try:
+            Expression.compile(keyword)
+        except Exception as error:  # its class differs between pytest 8 and 9
+            layer.fail("keyword", f"is not an expression such as 'reference and not resume': {error}.")
+    return keyword
 
 
 def _cuda(layer: Table) -> str | None:

@@ -91,6 +91,9 @@ def load_suite(directory: Path) -> Suite:
     table = Table(read_toml(directory / FILE), _KEYS, source)
     if "matrix" not in table:
         table.fail("matrix", "is missing. Add a [matrix] table with strategy, precision and devices.")
+    for key in _KEYS:
+        if isinstance(table.raw("matrix"), dict) and key in table.raw("matrix"):
+            table.fail(f"matrix.{key}", "is not an axis. Move it above [matrix].")
     matrix = Table(table.raw("matrix"), ("strategy", "precision", "devices"), source, "matrix.")
     for key in ("strategy", "precision", "devices"):
         if key in matrix and not matrix.items(key):

@@ -77,7 +77,7 @@ def latest_run(results: Path) -> Earlier:
 def require_same_run(before: events.RunStarted, now: events.RunStarted) -> None:
     for key, flag in _FIXED.items():
         if (old := before.settings.get(key)) != (new := now.settings.get(key)):
-            _refuse(f"{flag} was {old or 'not given'} and is now {new or 'not given'}")
+            _refuse(f"{flag} was {_shown(old)} and is now {_shown(new)}")
     for name, stack in before.record.stack.suites.items():
         if name in now.record.stack.suites and now.record.stack.suites[name].sources != stack.sources:
             _refuse(f"the suite {name}, or trainmatrix's own checks, changed since it began")
@@ -96,8 +96,12 @@ def require_same_stack(suite: str, before: SuiteStack, now: SuiteStack) -> None:
         for stack in (before, now)
     )
     for name in {**old, **new}:
-        if old.get(name) != new.get(name):
-            _refuse(f"the stack of {suite} has changed: {name} was {old.get(name)} and is now {new.get(name)}")
+        if (was := old.get(name)) != (has := new.get(name)):
+            _refuse(f"the stack of {suite} has changed: {name} was {_shown(was)} and is now {_shown(has)}")
+
+
+def _shown(value: object) -> str:
+    return "absent" if value in (None, [], {}) else str(value)
 
 
 def _hardware(machines: Sequence[Machine]) -> str:

@@ -1,0 +1,42 @@
+import pytest
+
+from trainmatrix.secrets import Masker, is_secret
+
+
+@pytest.mark.parametrize(
+    "name", ["HF_TOKEN", "wandb_api_key", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "GH_PAT", "apiKey"]
+)
+def test_names_that_look_secret(name):
+    assert is_secret(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "PATH", "PWD", "MONKEY", "AUTHOR", "NCCL_DEBUG"]
+)
+def test_names_that_do_not(name):
+    assert not is_secret(name)
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("lib @ git+https://me:p@ss@host/repo@v1", "lib @ git+https://***@host/repo@v1"),
+        ("https://onlytoken@host", "https://***@host"),
+        ("git+ssh://git@host/repo", "git+ssh://git@host/repo"),
+        ("https://host/a.whl?x=1&X-Amz-Signature=abc&y=2", "https://host/a.whl?x=1&X-Amz-Signature=***&y=2"),
+        ("https://host/@scope me@host", "https://host/@scope me@host"),
+    ],
+)
+def test_credentials_in_urls(text, masked):
+    assert Masker({}, {}).text(text) == masked
+
+
+def test_a_value_is_hidden_in_each_spelling_and_other_bytes_stay():
+    masker = Masker({"TOKEN": 'a"b\\c&d', "KEY": "1"}, {}, ["https://me:p%40ssw0rd@host"])
+    assert masker.data(b'\xff a"b\\c&d a\\"b\\\\c&d a&quot;b\\c&amp;d p@ssw0rd 1') == b"\xff *** *** *** *** 1"
+    assert masker.env({"KEY": "1", "OTHER": "1"}) == {"KEY": "***", "OTHER": "1"}
+
+
+def test_the_pieces_of_a_value_that_pytest_shortened_are_hidden():
+    masker = Masker({"TOKEN": "hf_ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"}, {})
+    assert masker.text("assert 'hf_ABCDEFGHI...XYZ0123456789' == 'x'") == "assert '***...***' == 'x'"
