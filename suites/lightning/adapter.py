@@ -1,0 +1,53 @@
+"""Lightning's two ways to train: a loop of one's own with Fabric, and the Trainer."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+import with_fabric
+import with_trainer
+from lightning import Fabric
+from spawned import SpawnedRanks
+
+from trainmatrix_kit.adapter import Layout, Reading, Trained
+from trainmatrix_kit.job import Job
+from trainmatrix_kit.pytorch import await_rendezvous
+
+T = TypeVar("T")
+
+
+class FabricAdapter(ExitStack):
+    """Leaving it ends the ranks that it spawned."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spawned: dict[int, SpawnedRanks] = {}
+
+    def train(self, job: Job) -> list[Trained]:
+        return self.launch(with_fabric.train, job)
+
+    def read(self, job: Job) -> list[Reading]:
+        return self.launch(with_fabric.read, job)
+
+    def layout(self, job: Job) -> Layout:
+        shards = job.devices if job.strategy == "fsdp" else 1
+        return Layout(parameter_shards=shards, gradient_shards=shards, optimizer_shards=shards)
+
+    def launch(self, function: Callable[[Fabric, Job], T], job: Job) -> list[T]:
+        """What `function` returns on this rank, or with `ddp-spawn` on each of the ranks."""
+        if job.strategy != "ddp-spawn":
+            await_rendezvous()
+            return [with_fabric.fabric_for(job).launch(function, job)]
+        if job.devices not in self._spawned or self._spawned[job.devices].ended:
+            self._spawned[job.devices] = self.enter_context(SpawnedRanks(with_fabric.fabric_for(job), job.devices))
+        return self._spawned[job.devices].call(function, job)
+
+
+class TrainerAdapter:
+    def train(self, job: Job) -> Trained:
+        await_rendezvous()
+        return with_trainer.train(job)
+
+    def read(self, job: Job) -> Reading:
+        await_rendezvous()
+        return with_trainer.read(job)

@@ -1,0 +1,57 @@
+"""One launch by Fabric's `ddp_spawn` that serves many jobs, as each spawned rank has to import Lightning anew."""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+from lightning import Fabric
+
+from trainmatrix_kit.job import Job
+from trainmatrix_kit.ports import reserve_ports
+
+T = TypeVar("T")
+
+
+def _serve(fabric: Fabric, pipes: list[Connection]) -> None:
+    pipe = pipes[fabric.global_rank]
+    while request := pipe.recv():
+        function, job = request
+        pipe.send(function(fabric, job))
+
+
+class SpawnedRanks(ExitStack):
+    def __init__(self, fabric: Fabric, devices: int) -> None:
+        super().__init__()
+        # A port of its own, since the launch for another device count may still be listening on the last one.
+        os.environ["MASTER_PORT"] = str(self.enter_context(reserve_ports()))
+        self._pipes, theirs = zip(*(multiprocessing.Pipe() for _ in range(devices)), strict=True)
+        # `launch` returns only when the ranks have ended.
+        self._launch = self.enter_context(ThreadPoolExecutor(1)).submit(fabric.launch, _serve, list(theirs))
+        self.callback(self._dismiss)
+
+    @property
+    def ended(self) -> bool:
+        return self._launch.done()
+
+    def call(self, function: Callable[[Fabric, Job], T], job: Job) -> list[T]:
+        """Each rank's result. If one raises or dies, the launcher ends the others and its error is raised here."""
+        for pipe in self._pipes:
+            pipe.send((function, job))
+        results = []
+        for pipe in self._pipes:
+            while not pipe.poll(0.2):
+                if self.ended:
+                    self._launch.result()
+                    raise RuntimeError("the spawned ranks ended without a result")
+            results.append(pipe.recv())
+        return results
+
+    def _dismiss(self) -> None:
+        if not self.ended:
+            for pipe in self._pipes:
+                pipe.send(None)
+            self._launch.result()
