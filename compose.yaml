@@ -1,19 +1,11 @@
 # docker compose up --exit-code-from matrix
-# The service runs trainmatrix, which starts the suites' containers beside it. See docs/runtimes.md.
+# The service runs trainmatrix on the engine that runs the service. See docs/runtimes.md.
 services:
   matrix:
-    build:
-      context: .
-      dockerfile: harness/compose/Dockerfile
-      network: host
-      args:
-        BASE: ${TRAINMATRIX_BASE_IMAGE:-ubuntu:24.04}
-        # Docker keeps these four out of the image and its history.
-        http_proxy: ${http_proxy:-${HTTP_PROXY:-}}
-        https_proxy: ${https_proxy:-${HTTPS_PROXY:-}}
-        no_proxy: ${no_proxy:-${NO_PROXY:-}}
-        all_proxy: ${all_proxy:-${ALL_PROXY:-}}
-    pull_policy: build
+    image: ${TRAINMATRIX_BASE_IMAGE:-ubuntu:24.04}
+    user: root
+    working_dir: /project
+    entrypoint: [bash, harness/compose/service.sh]
     init: true
     network_mode: host
     environment:
@@ -21,6 +13,7 @@ services:
       - TRAINMATRIX_BASE_IMAGE
       - TRAINMATRIX_PADDLE_INDEX
       - DOCKER_HOST
+      - NVIDIA_VISIBLE_DEVICES=void
       - PIP_INDEX_URL
       - PIP_EXTRA_INDEX_URL
       - PIP_TRUSTED_HOST

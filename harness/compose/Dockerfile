@@ -1,14 +1,20 @@
-# What compose.yaml runs trainmatrix in. It holds no Python package, so no mirror or certificate is needed to build it.
-ARG BASE=ubuntu:24.04
+# trainmatrix's dependencies, for compose.yaml. Its own code comes from the mounted checkout.
+ARG BASE
 FROM ${BASE}
 USER root
-# Docker's client and buildx are packages of their own only in newer distributions; older clients have BuildKit inside.
 RUN apt-get update -qq \
-    && has() { apt-cache show "$1" 2>/dev/null | grep -q '^Version:' && echo "$1"; } \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-        ca-certificates git python3 python3-venv $(has docker-cli || echo docker.io) $(has docker-buildx) \
-    && rm -rf /var/lib/apt/lists/* /var/lib/docker
-COPY harness/compose/entry.sh /entry.sh
-ENV LANG=C.UTF-8 NVIDIA_VISIBLE_DEVICES=void
+        ca-certificates git python3 python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=type=bind,target=/run/context \
+    --mount=type=secret,id=network --mount=type=secret,id=ca --mount=type=tmpfs,target=/run/trust \
+    cd /run/context \
+    && . images/network.sh \
+    && /usr/bin/python3 -m venv /opt/trainmatrix \
+    && /usr/bin/python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+        | /opt/trainmatrix/bin/pip install --quiet --no-cache-dir --disable-pip-version-check --requirement /dev/stdin
+ENV PATH=/opt/trainmatrix/bin:/cache/client/usr/bin:${PATH} LANG=C.UTF-8
+ENV PYTHONPATH=/project/harness PYTHONDONTWRITEBYTECODE=1
+ENV TRAINMATRIX_RUNTIME=docker TRAINMATRIX_CACHE=/cache/owner/trainmatrix TRAINMATRIX_LOCKS=/host/tmp/trainmatrix-gpus
 WORKDIR /project
-ENTRYPOINT ["bash", "/entry.sh"]
+ENTRYPOINT ["python", "-m", "trainmatrix"]
