@@ -1,0 +1,131 @@
+"""Real uv environments, of packages that weigh nothing."""
+
+import math
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from support.packages import commit_all, write_project
+from trainmatrix.errors import BuildError, UsageError
+from trainmatrix.runtimes import open_runtime
+from trainmatrix.runtimes.base import Needs, RuntimeOptions
+from trainmatrix.runtimes.engine import NoEngineError
+from trainmatrix.runtimes.leftovers import old_environments
+from trainmatrix.runtimes.venv import VenvRuntime
+
+OPTIONS = RuntimeOptions(run="test", accelerator="cpu")
+
+
+def runtime(images, *overrides):
+    return closing(VenvRuntime(RuntimeOptions(run="test", accelerator="cpu", overrides=overrides), images))
+
+
+def prepare(images, *overrides, image="core", directory=None, requirements=()):
+    needs = Needs(suite="mine", directory=directory or images.parent, image=image, requirements=requirements)
+    with runtime(images, *overrides) as opened:
+        return opened.prepare(needs, lambda _: None)
+
+
+def value(environment, module):
+    code = f"import {module}; print({module}.VALUE)"
+    return subprocess.check_output([environment.python, "-IBc", code], text=True).strip()
+
+
+def test_runs_at_once_build_one_environment_and_a_later_one_builds_nothing(images):
+    with ThreadPoolExecutor() as pool:
+        made = list(pool.map(lambda _: prepare(images), range(3)))
+    assert sorted(each.built for each in made) == [False, False, True]
+    assert {value(each, "core") for each in made} == {"2.0"}
+    assert not prepare(images).built
+
+
+def test_bytecode_is_shared_only_for_the_same_source(images):
+    def compiled(environment, module):
+        (path,) = environment.bin_folder.parent.glob(f"lib/*/site-packages/__pycache__/{module}.*.pyc")
+        return path
+
+    first, second = prepare(images), prepare(images, "core==3.0")
+    assert compiled(first, "tool").samefile(compiled(second, "tool"))
+    assert not compiled(first, "core").samefile(compiled(second, "core"))
+    assert value(second, "core") == "3.0"
+
+
+def test_a_folder_is_rebuilt_when_it_changes_but_not_for_its_suite_and_is_never_written(images):
+    library = write_project(images.parent / "my lib, é:1", "mylib", "one")
+    suite = library / "suite"
+    suite.mkdir()
+    before = set(library.rglob("*"))
+
+    def again():
+        return prepare(images, image=None, directory=suite, requirements=("..",))
+
+    assert value(again(), "mylib") == "one"
+    assert set(library.rglob("*")) == before
+    (suite / "test_it.py").write_text("# edited")
+    assert not again().built
+    write_project(library, "mylib", "two")
+    assert value(again(), "mylib") == "two"
+
+
+def test_a_git_url_follows_its_branch_and_a_tag_stays(images):
+    repository = write_project(images.parent / "repository", "core", "tagged")
+    commit_all(repository, "v1")
+    assert value(prepare(images, f"git+{repository.as_uri()}"), "core") == "tagged"
+    commit_all(write_project(repository, "core", "newer"))
+    assert value(prepare(images, f"git+{repository.as_uri()}"), "core") == "newer"
+    assert not prepare(images, f"git+{repository.as_uri()}@v1").built
+    with pytest.raises(BuildError, match="no branch, tag or commit 'v9'"):
+        prepare(images, f"git+{repository.as_uri()}@v9")
+
+
+def test_a_failed_build_leaves_nothing_and_shows_no_password(images, index):
+    (images / "core/requirements.lock").write_text(
+        f"core @ {index[0].replace('//', '//me:hunter2@')}/core-9-py3-none-any.whl"
+    )
+    with pytest.raises(BuildError, match="installing the packages failed") as raised:
+        prepare(images)
+    assert "hunter2" not in str(raised.value)
+    assert not list((images.parent / "cache/environments").iterdir())
+
+
+def test_a_cancelled_build_has_no_name_and_is_built_again(images):
+    with runtime(images) as opened, pytest.raises(BuildError, match="interrupted"):
+        opened.prepare(Needs(suite="mine", directory=images, image="core"), lambda _: opened.cancel())
+    assert not any(path.is_symlink() for path in (images.parent / "cache/environments").iterdir())
+    assert prepare(images).built
+
+
+def test_clean_spares_what_is_in_use_recent_or_not_ours(images):
+    def clean(before):
+        return [each.name for each in old_environments(before) if each.remove()]
+
+    with runtime(images) as opened:
+        environment = opened.prepare(Needs(suite="mine", directory=images), lambda _: None)
+        assert clean(math.inf) == []
+    foreign = images.parent / "cache/environments/mine"
+    foreign.mkdir()
+    assert clean(1.0) == []
+    assert clean(math.inf) == [environment.name]
+    assert list(foreign.parent.iterdir()) == [foreign]
+
+
+def test_without_an_engine_auto_takes_venv_and_docker_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    with open_runtime("auto", OPTIONS) as opened:
+        assert opened.name == "venv"
+    with pytest.raises(NoEngineError, match=r"absent\.sock; start one"), open_runtime("docker", OPTIONS):
+        pass
+
+
+def test_current_takes_no_overrides():
+    options = RuntimeOptions(run="test", accelerator="cpu", overrides=("six",))
+    with pytest.raises(UsageError, match="installs nothing"), open_runtime("current", options):
+        pass
+
+
+def test_importing_the_package_loads_no_runtime():
+    code = "import sys, trainmatrix.runtimes; sys.exit(bool({'docker', 'psutil', 'filelock'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
