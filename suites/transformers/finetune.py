@@ -1,0 +1,80 @@
+"""A training script for a real launcher: `finetune.py FOLDER STATE_DICT_TYPE`.
+
+It fine-tunes the classifier for two epochs and evaluates it, then does the second epoch again with a new model and
+Trainer from the first one's checkpoint. Each rank leaves its account in FOLDER.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import library_models
+import shims
+import torch.distributed as dist
+from arguments import training_arguments
+from observation import History, whole_weights
+from transformers import Trainer
+
+from trainmatrix_kit import Cell, Job
+from trainmatrix_kit.adapter import EVALUATION_SAMPLES
+from trainmatrix_kit.pytorch import await_rendezvous, holding
+
+
+def fine_tune(job: Job, folder: Path, state_dict_type: str) -> dict[str, Any]:
+    model = library_models.classifier(job)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    args = training_arguments(
+        job,
+        folder,
+        max_steps=-1,
+        num_train_epochs=2,
+        learning_rate=3e-3,
+        lr_scheduler_type="cosine",
+        save_strategy="epoch",
+        fsdp_config={"transformer_layer_cls_to_wrap": ["BertLayer"], "state_dict_type": state_dict_type},
+    )
+    trainer = Trainer(
+        model=model,
+        args=args,
+        train_dataset=library_models.sentence_pairs(job),
+        eval_dataset=library_models.sentence_pairs(job, EVALUATION_SAMPLES),
+        compute_metrics=lambda gathered: {"results": len(gathered.predictions)},
+    )
+    history = History(trainer)
+    trainer.add_callback(history)
+    if scaler := trainer.accelerator.scaler:
+        # From the default scale, the few steps that there are would overflow.
+        scaler.load_state_dict(scaler.state_dict() | {"scale": job.loss_scale})
+    initial = whole_weights(trainer)
+    trainer.train(resume_from_checkpoint=job.resume_from and str(job.resume_from))
+    held = holding(trainer.model.parameters())
+    final = whole_weights(trainer)
+    return {
+        "losses": history.losses,
+        "learning rates": history.learning_rates,
+        "unchanged": [name for name in initial if (initial[name] == final[name]).all()],
+        "share of parameters": held.elements / parameters,
+        "parameters on": sorted({device.partition(":")[0] for device in held.devices}),
+        "evaluation": trainer.evaluate(),
+    }
+
+
+def main(folder: Path, state_dict_type: str) -> None:
+    cell = Cell.from_environment()
+    shims.install(cell)
+    await_rendezvous()
+    point: dict[str, Any] = {name: getattr(cell, name) for name in ("strategy", "precision", "devices", "accelerator")}
+    job = Job(**point, seed=cell.seed, samples=48, shuffle=True, dropout=0.1, clip=1.0)
+    unbroken = fine_tune(job, folder / "unbroken", state_dict_type)
+    checkpoint = folder / "unbroken" / f"checkpoint-{job.steps_per_epoch}"
+    resumed = fine_tune(replace(job, resume_from=checkpoint), folder / "resumed", state_dict_type)
+    account = {"unbroken": unbroken, "resumed": resumed, "checkpoint": str(checkpoint)}
+    (folder / f"rank-{cell.rank}.json").write_text(json.dumps(account))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,74 @@
+"""Finds out how the FSDP around a BERT classifier behaves, under the names that `fsdp_config` has for it."""
+
+from typing import Any
+
+import numpy as np
+from observation import plain_name
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from transformers import Trainer
+
+from trainmatrix_kit import Cell
+from trainmatrix_kit.pytorch import arrays
+
+
+def fsdp_units(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules whose parameters FSDP, of either version, gathers together. The root's name is empty."""
+    return {
+        plain_name(name): module
+        for name, module in model.named_modules()
+        if any(kind.__name__ in ("FullyShardedDataParallel", "FSDPModule") for kind in type(module).__mro__)
+    }
+
+
+class FsdpProbe:
+    """Made on every rank before the model is wrapped, it watches the first layer through one training step."""
+
+    def __init__(self, cell: Cell, model: nn.Module) -> None:
+        self._query = model.bert.encoder.layer[0].attention.self.query
+        self._first_rank_weight = cell.gather(self._weight())[0]
+        self._computed_with: list[Any] = []
+        self._stayed_whole = False
+        self._query.register_forward_pre_hook(self._before_query)
+        model.classifier.register_forward_pre_hook(self._after_layers)
+
+    def _weight(self) -> Any:
+        return arrays({"weight": self._query.weight})["weight"]
+
+    def _before_query(self, *_: object) -> None:
+        self._computed_with.append(self._weight())
+
+    def _after_layers(self, *_: object) -> None:
+        weight = self._query.weight
+        self._stayed_whole = not hasattr(weight, "to_local")
+
+    def settings(self, trainer: Trainer) -> dict[str, Any]:
+        units = fsdp_units(trainer.model)
+        layers = [name for name in units if name.startswith("bert.encoder.layer.")]
+        if not layers:
+            raise AssertionError(f"no layer is a unit of FSDP; the units are {list(units)}")
+        unit = units[layers[0]]
+        # The model's weights are exact in bf16, and fp16 rounds only those that are next to nothing.
+        synced = bool(np.allclose(self._computed_with[0], self._first_rank_weight, rtol=0, atol=1e-6))
+        synced = all(trainer.accelerator.gather_for_metrics([synced], use_gather_object=True))
+        settings = {
+            "wrapped layers": layers,
+            "activation_checkpointing": len(self._computed_with) > 1,
+            "sync_module_states": synced,
+            "cpu_ram_efficient_loading": synced
+            and bool(trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading),
+        }
+        if isinstance(unit, FullyShardedDataParallel):
+            return settings | {
+                "version": 1,
+                "strategy": unit.sharding_strategy.name.lower(),
+                "cpu_offload": unit.cpu_offload.offload_params,
+                "backward_prefetch": unit.backward_prefetch and unit.backward_prefetch.name,
+                "forward_prefetch": unit.forward_prefetch,
+                "use_orig_params": not any("_flat_param" in name for name, _ in unit.named_parameters()),
+            }
+        return settings | {
+            "version": 2,
+            "strategy": "shard_grad_op" if self._stayed_whole else "full_shard",
+            "cpu_offload": all(own.offload_to_cpu for own in unit._get_fsdp_state()._fsdp_param_group.fsdp_params),
+        }

@@ -1,0 +1,29 @@
+"""Gates that keep the Trainer's FSDP, DeepSpeed and fp16 code from running on CPU ranks. None is touched on CUDA."""
+
+import torch
+
+from trainmatrix_kit import Cell
+from trainmatrix_kit.pytorch import accelerate_cpu
+
+
+def install(cell: Cell) -> None:
+    if cell.accelerator != "cpu":
+        return
+    if cell.strategy.startswith("deepspeed"):
+        from trainmatrix_kit.pytorch import deepspeed_engine
+
+        cell.shim(accelerate_cpu.allow_deepspeed())
+        deepspeed_engine.prepare_cpu(cell.precision, cell.shim)
+        return
+    if cell.precision == "fp16":
+        cell.shim(accelerate_cpu.allow_fp16())
+    if cell.strategy.startswith("fsdp"):
+        cell.shim(accelerate_cpu.allow_fsdp())
+    if cell.strategy == "fsdp-offload":
+        allow_offload(cell)
+
+
+def allow_offload(cell: Cell) -> None:
+    if cell.accelerator == "cpu":
+        cell.shim("FSDP offloads to memory that is not pinned, as pinning needs an NVIDIA driver")
+        torch.Tensor.pin_memory = lambda self, *_, **__: self
