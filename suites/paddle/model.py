@@ -1,0 +1,151 @@
+"""The workload as a Paddle layer, which notes as it runs what it was given and what its products came out as."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import paddle
+from observe import device_name, dtype_name, local, whole
+from paddle import Tensor, nn
+from paddle.distributed.auto_parallel.api import dtensor_from_local
+from paddle.nn import functional
+
+from trainmatrix_kit import Job
+from trainmatrix_kit.workload import (
+    BLOCKS,
+    HEADS,
+    HIDDEN,
+    IGNORE,
+    LENGTH,
+    NORM_EPSILON,
+    VOCABULARY,
+    WIDTH,
+    Array,
+    Weights,
+    identify,
+)
+
+
+@dataclass
+class Witness:
+    """What a model saw on this rank while it trained."""
+
+    matmul_dtypes: set[str] = field(default_factory=set)
+    matmul_devices: set[str] = field(default_factory=set)
+    samples: list[int] = field(default_factory=list)
+
+    def product(self, result: Tensor) -> Tensor:
+        self.matmul_dtypes.add(dtype_name(result))
+        self.matmul_devices.add(device_name(result))
+        return result
+
+
+class Embed(nn.Layer):
+    def __init__(self, job: Job, witness: Witness) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.positions = nn.Embedding(LENGTH, WIDTH)
+        self.witness, self.overflowing_sample = witness, job.overflowing_sample
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.tokens(tokens)
+        samples = identify(local(tokens).numpy())
+        self.witness.samples += samples
+        if self.overflowing_sample is not None:
+            # Every rank adds, as all must run the same operations on a distributed tensor, and only one adds anything.
+            overflow = np.zeros((len(samples), LENGTH, WIDTH), "float32")
+            overflow[np.equal(samples, self.overflowing_sample), -1, 0] = np.inf
+            addend = paddle.to_tensor(overflow)
+            if tokens.is_dist():
+                addend = dtensor_from_local(addend, tokens.process_mesh, tokens.placements)
+            x.register_hook(lambda gradient: gradient + addend.astype(gradient.dtype))
+        return x + self.positions(paddle.arange(LENGTH))
+
+
+class Attention(nn.Layer):
+    def __init__(self, witness: Witness) -> None:
+        super().__init__()
+        self.query = nn.Linear(WIDTH, WIDTH, bias_attr=False)
+        self.key = nn.Linear(WIDTH, WIDTH, bias_attr=False)
+        self.value = nn.Linear(WIDTH, WIDTH, bias_attr=False)
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.witness = witness
+
+    def forward(self, x: Tensor) -> Tensor:
+        size = WIDTH // HEADS
+        parts = (self.query, self.key, self.value)
+        q, k, v = (part(x).reshape([0, 0, HEADS, size]).transpose([0, 2, 1, 3]) for part in parts)
+        scores = self.witness.product(paddle.matmul(q, k, transpose_y=True)) * size**-0.5
+        future = paddle.triu(paddle.full([LENGTH, LENGTH], -np.inf), 1).astype(scores.dtype)
+        mixed = paddle.matmul(functional.softmax(scores + future), v)
+        return self.out(mixed.transpose([0, 2, 1, 3]).reshape([0, 0, WIDTH]))
+
+
+class Mlp(nn.Layer):
+    def __init__(self, witness: Witness) -> None:
+        super().__init__()
+        self.up = nn.Linear(WIDTH, HIDDEN)
+        self.down = nn.Linear(HIDDEN, WIDTH)
+        self.witness = witness
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(functional.gelu(self.witness.product(self.up(x)), approximate=True))
+
+
+class Block(nn.Layer):
+    def __init__(self, job: Job, witness: Witness) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(WIDTH, NORM_EPSILON)
+        self.attention = Attention(witness)
+        self.norm2 = nn.LayerNorm(WIDTH, NORM_EPSILON)
+        self.mlp = Mlp(witness)
+        self.dropout = nn.Dropout(job.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.norm1(x)).astype(x.dtype)
+        return x + self.dropout(self.mlp(self.norm2(x))).astype(x.dtype)
+
+
+class Head(nn.Layer):
+    def __init__(self, witness: Witness) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH, NORM_EPSILON)
+        self.out = nn.Linear(WIDTH, VOCABULARY)
+        self.witness = witness
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.witness.product(self.out(self.norm(x)))
+
+
+class Transformer(nn.Layer):
+    """From tokens to logits, with the job's initial weights in Paddle's default dtype."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.witness = Witness()
+        self.embed = Embed(job, self.witness)
+        self.blocks = nn.LayerList([Block(job, self.witness) for _ in range(BLOCKS)])
+        self.head = Head(self.witness)
+        initial = job.initial_weights()
+        for name, parameter in self.named_parameters():
+            parameter.set_value(_turned(name, initial[name]).astype(paddle.get_default_dtype()))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+    def weights(self) -> Weights:
+        return {name: _turned(name, whole(parameter)) for name, parameter in self.named_parameters()}
+
+
+def _turned(name: str, value: Array) -> Array:
+    """Paddle keeps a linear layer's matrix as (inputs, outputs), and the workload the other way round."""
+    return value if name.startswith("embed") else np.ascontiguousarray(value.T)
+
+
+def loss_sum(logits: Tensor, labels: Tensor) -> Tensor:
+    """The cross-entropy summed over the labels that count, in float32 at least."""
+    if logits.dtype != paddle.float64:
+        logits = logits.astype("float32")
+    return functional.cross_entropy(logits, labels.unsqueeze(-1), ignore_index=IGNORE, reduction="sum")

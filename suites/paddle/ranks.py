@@ -1,0 +1,37 @@
+"""From torchrun's variables, which every rank gets, to Paddle's."""
+
+import os
+import socket
+import time
+
+import paddle
+import paddle.distributed as dist
+
+
+def join_ranks(accelerator: str) -> None:
+    rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+    address = os.environ["MASTER_ADDR"]
+    endpoints = [f"{address}:{port + other}" for other in range(size)]
+    os.environ.update(
+        PADDLE_TRAINER_ID=str(rank),
+        PADDLE_TRAINERS_NUM=str(size),
+        PADDLE_CURRENT_ENDPOINT=endpoints[rank],
+        PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
+    )
+    if accelerator == "cuda":
+        os.environ["FLAGS_selected_gpus"] = os.environ["LOCAL_RANK"]
+    paddle.set_device(f"gpu:{os.environ['LOCAL_RANK']}" if accelerator == "cuda" else "cpu")
+    if rank > 0:
+        _await_store(address, port)
+    if size > 1:
+        dist.init_parallel_env()
+
+
+def _await_store(address: str, port: int) -> None:
+    """Paddle sleeps for three seconds if rank 0 is not there yet."""
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex((address, port)) == 0:
+                return
+        time.sleep(0.01)

@@ -1,0 +1,160 @@
+"""How each strategy wraps the model, the optimizer and the batches, and how it saves and loads them."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from observe import whole
+from paddle import Tensor, nn
+from paddle.distributed.auto_parallel.api import dtensor_from_local
+
+from trainmatrix_kit import Job, Layout
+
+
+class Single:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.replica, self.replicas = dist.get_rank(), job.devices
+        #: What makes the gradient that of the loss summed over the replicas.
+        self.loss_factor = 1
+
+    def layout(self) -> Layout:
+        return Layout()
+
+    def model(self, layer: nn.Layer) -> nn.Layer:
+        return layer
+
+    def optimizer(self, optimizer: Any) -> Any:
+        return optimizer
+
+    def scaler(self, scaler: Any) -> Any:
+        return scaler
+
+    def batch(self, tensors: list[Tensor]) -> list[Tensor]:
+        return tensors
+
+    def accumulating(self, model: nn.Layer) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def total(self, value: Tensor) -> float:
+        """The sum of a scalar over the replicas."""
+        return float(value)
+
+    def save(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
+        if dist.get_rank() == 0:
+            paddle.save(model.state_dict(), str(folder / "model.pdparams"))
+            paddle.save(optimizer.state_dict(), str(folder / "optimizer.pdopt"))
+
+    def load(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
+        model.set_state_dict(paddle.load(str(folder / "model.pdparams")))
+        optimizer.set_state_dict(paddle.load(str(folder / "optimizer.pdopt")))
+
+
+class DataParallel(Single):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.loss_factor = job.devices
+
+    def model(self, layer: nn.Layer) -> nn.Layer:
+        return paddle.DataParallel(layer)
+
+    def accumulating(self, model: nn.Layer) -> AbstractContextManager[None]:
+        return model.no_sync()
+
+    def total(self, value: Tensor) -> float:
+        value = value.detach().clone()
+        if self.replicas > 1:
+            dist.all_reduce(value)
+        return float(value)
+
+
+class SemiAutomatic(Single):
+    """The program of one device, on tensors that are marked with how they lie on a mesh."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.mesh = dist.ProcessMesh(list(range(job.devices)), dim_names=["x"])
+
+    def placement(self, name: str) -> Any:
+        return dist.Replicate()
+
+    def model(self, layer: nn.Layer) -> nn.Layer:
+        def place(prefix: str, sublayer: nn.Layer, mesh: Any) -> None:
+            for name, parameter in list(sublayer.named_parameters(include_sublayers=False)):
+                setattr(sublayer, name, dist.shard_tensor(parameter, mesh, [self.placement(f"{prefix}.{name}")]))
+
+        return dist.shard_layer(layer, self.mesh, place)
+
+    def scaler(self, scaler: Any) -> Any:
+        return dist.shard_scaler(scaler)
+
+    def batch(self, tensors: list[Tensor]) -> list[Tensor]:
+        # What `shard_dataloader` does, which itself fails with NumPy 2.4: see `test_shard_dataloader`.
+        placement = dist.Shard(0) if self.replicas > 1 else dist.Replicate()
+        return [dtensor_from_local(tensor, self.mesh, [placement]) for tensor in tensors]
+
+    def total(self, value: Tensor) -> float:
+        return float(whole(value))
+
+    def save(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
+        dist.save_state_dict(model.state_dict() | tensors_of(optimizer), str(folder / "shards"))
+        if dist.get_rank() == 0:
+            paddle.save(optimizer.state_dict()["LR_Scheduler"], str(folder / "schedule.pdopt"))
+
+    def load(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
+        # Loading is in place. A new optimizer makes its state, when asked for it, by a step with zero gradients.
+        dist.load_state_dict(model.state_dict() | tensors_of(optimizer), str(folder / "shards"))
+        optimizer._learning_rate.set_state_dict(paddle.load(str(folder / "schedule.pdopt")))
+
+
+class ShardOptimizer(SemiAutomatic):
+    """Each block's matrices are split by column and then by row, and `shard_optimizer` has the moments follow."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.replica, self.replicas = 0, 1
+
+    def layout(self) -> Layout:
+        shards = self.job.devices
+        return Layout(parameter_shards=shards, gradient_shards=shards, optimizer_shards=shards, replicas=1)
+
+    def placement(self, name: str) -> Any:
+        if name.endswith(("query.weight", "key.weight", "value.weight", "up.weight")):
+            return dist.Shard(1)
+        return dist.Shard(0) if name.endswith(("up.bias", "down.weight", "attention.out.weight")) else dist.Replicate()
+
+    def optimizer(self, optimizer: Any) -> Any:
+        return dist.shard_optimizer(optimizer)
+
+
+class Sharding(SemiAutomatic):
+    """Data parallelism with sharded optimizer state, from stage 2 on gradients too, and in stage 3 parameters too."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.stage = int(job.strategy.removeprefix("sharding"))
+
+    def layout(self) -> Layout:
+        return Layout(
+            optimizer_shards=self.job.devices,
+            gradient_shards=self.job.devices if self.stage >= 2 else 1,
+            parameter_shards=self.job.devices if self.stage >= 3 else 1,
+        )
+
+    def optimizer(self, optimizer: Any) -> Any:
+        return dist.shard_optimizer(optimizer, getattr(dist, f"ShardingStage{self.stage}")("x", self.mesh))
+
+
+def tensors_of(optimizer: Any) -> dict[str, Any]:
+    """For a distributed checkpoint, which holds only tensors, and no nested ones: see `test_nested_checkpoint`."""
+    state = dict(optimizer.state_dict())
+    state.pop("LR_Scheduler", None)
+    masters = state.pop("master_weights", {})
+    return state | {f"master_weights.{name}": value for name, value in masters.items()}
+
+
+def strategy_for(job: Job) -> Single:
+    kinds = {"single": Single, "ddp": DataParallel, "shard-optimizer": ShardOptimizer}
+    return kinds.get(job.strategy, Sharding)(job)
