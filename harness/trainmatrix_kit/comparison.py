@@ -138,5 +138,6 @@ def _pattern(update: Array, expected: Array, limit: float) -> str:
     rows = np.linalg.norm((update - expected).reshape(len(update), -1), axis=1)
     wrong = np.flatnonzero(rows > limit * np.linalg.norm(expected) / 2)
     if wrong.size and wrong[-1] - wrong[0] < len(update) / 2:
-        return f"only its rows {wrong[0]} to {wrong[-1]}, of {len(update)}, are wrong"
+        where = f"row {wrong[0]}" if wrong.size == 1 else f"rows {wrong[0]} to {wrong[-1]}"
+        return f"it is wrong only in {where} of {len(update)}"
     return ""

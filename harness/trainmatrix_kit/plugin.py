@@ -8,6 +8,8 @@ import pytest
 
 from trainmatrix_kit import guests
 from trainmatrix_kit.cell import Cell
+from trainmatrix_kit.planting import Planter
+from trainmatrix_kit.protocol import FAULT_VARIABLE
 from trainmatrix_kit.trials import Trials
 
 _CELL = pytest.StashKey[Cell]()
@@ -22,6 +24,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if "TRAINMATRIX_CELL" not in os.environ:
         raise pytest.UsageError("set TRAINMATRIX_CELL to a cell's name, or run this from `trainmatrix shell CELL`")
     config.stash[_CELL] = Cell.from_environment()
+    if fault := os.environ.get(FAULT_VARIABLE):
+        config.pluginmanager.register(Planter(cell_of(config), fault))
 
 
 def _belongs(item: pytest.Item, cell: Cell) -> bool:

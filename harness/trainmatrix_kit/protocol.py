@@ -83,3 +83,9 @@ class Done(TypedDict):
     reason: str
     stacks: dict[str, str]  # by rank
     exit_codes: list[int]  # by rank, for a `command`
+
+
+# For `trainmatrix selftest`: the variable that names a cell's fault, and two keys of its checks' evidence.
+FAULT_VARIABLE = "TRAINMATRIX_FAULT"
+FAULT_FIRED = "the planted fault took effect"
+FAULT_ASSERTED = "failed by the check's own assertion"

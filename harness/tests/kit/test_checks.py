@@ -1,0 +1,61 @@
+"""The nine checks and `selftest`, on the real ranks of a suite that needs no framework."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support.runs import Project
+
+from trainmatrix_kit import checks
+
+TOY = Path(__file__).parents[1] / "support" / "toy"
+
+
+@pytest.fixture
+def project(tmp_path):
+    shutil.copytree(TOY, tmp_path / "suites" / "toy")
+    with Project(tmp_path) as project:
+        yield project
+
+
+def test_healthy_ranks_pass_all_nine_checks(project):
+    assert project.run("toy/ddp/fp16/2").returncode == 0
+    results = {check["name"]: check for check in project.cells()["toy/ddp/fp16/2"]["checks"]}
+    assert list(results) == checks.__all__
+    assert {check["outcome"] for check in results.values()} == {"passed"}
+    measure = results["test_matches_reference"]["measure"]
+    assert 0 < measure["error"] < measure["limit"]
+    assert results["test_took_effect"]["evidence"]["ranks that answered"] == [0, 1]
+
+
+def test_selftest_passes_when_every_fault_is_caught(project):
+    ended = project.command("selftest", *project.arguments("--fault", "large", "--fault", "forgets-on-resize"))
+    assert ended.returncode == 0, ended.stdout
+    for precision in ("fp32", "bf16", "fp16"):
+        assert f"toy/ddp/{precision}/2: caught by test_matches_reference" in ended.stdout
+    assert "toy/ddp/fp32/2: caught by test_reshard" in ended.stdout
+    assert "first wrong at step 1" in ended.stdout
+    assert not (project.results / "latest").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"), [("harmless", "GOT THROUGH"), ("idle", "NEVER TOOK EFFECT"), ("loud", "PROVES NOTHING")]
+)
+def test_selftest_fails_unless_a_check_judged_the_fault(project, fault, verdict):
+    ended = project.command("selftest", *project.arguments("--fault", fault))
+    assert ended.returncode == 1
+    assert f"toy/ddp/fp32/2: {verdict}" in ended.stdout
+
+
+def test_a_check_that_fails_without_the_fault_catches_nothing(project):
+    toy = project.folder / "suites/toy/toy.py"
+    toy.write_text(toy.read_text().replace("value * share", "value"))
+    ended = project.command("selftest", "*/*/fp32", *project.arguments("--fault", "large"))
+    assert ended.returncode == 1
+    assert "the cell does not pass without it" in ended.stdout
+
+
+def test_an_unknown_fault_gets_a_suggestion(project):
+    ended = project.command("selftest", *project.arguments("--fault", "larg"))
+    assert ended.returncode == 2
+    assert "large" in ended.stdout

@@ -1,0 +1,77 @@
+"""The built-in suites, on real ranks in their own environments."""
+
+import re
+
+import pytest
+from support.runs import Project
+
+from trainmatrix.selftest import read_faults
+from trainmatrix.suites import find_suites
+
+ONE_CELL_OF_EACH = [
+    "torch/fsdp2/fp16/2",
+    "accelerate/ddp/bf16/2",
+    "deepspeed/zero3/bf16/2",
+    "lightning/ddp/bf16/2",
+    "transformers/deepspeed-zero2/fp32/2",
+    "paddle/ddp/fp32/2",
+]
+# As a broken release would: on import, and knowing nothing of trainmatrix.
+BROKEN_ALL_REDUCE = """
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+def init(self, *args, original=DDP.__init__, **kwargs):
+    original(self, *args, **kwargs)
+    self.register_comm_hook(None, noop_hook)
+
+DDP.__init__ = init
+"""
+
+
+def run(project, *words):
+    return project.command("run", "--runtime", project.runtime, "--accelerator", "cpu", *words)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("name", ONE_CELL_OF_EACH)
+def test_two_ranks_pass_the_common_checks(tmp_path, name):
+    with Project(tmp_path, "venv") as project:
+        ended = run(project, name, "-k", "test_common")
+        assert project.outcomes() == {name: "passed"}, ended.stdout
+        assert sum(check["outcome"] == "passed" for check in project.cells()[name]["checks"]) >= 7
+
+
+@pytest.mark.frameworks
+@pytest.mark.docker
+def test_two_ray_workers_pass_in_a_container(tmp_path):
+    with Project(tmp_path, "docker") as project:
+        ended = run(project, "ray/ddp/fp32/2", "-k", "test_matches_reference or test_took_effect")
+        assert ended.returncode == 0, ended.stdout
+        assert project.containers() == []
+
+
+@pytest.mark.frameworks
+def test_a_broken_all_reduce_fails_and_names_a_tensor(tmp_path):
+    (tmp_path / "broken_all_reduce.py").write_text(BROKEN_ALL_REDUCE)
+    with Project(tmp_path, "venv") as project:
+        variables = ["--env", f"PYTHONPATH={tmp_path}", "--env", "PYTEST_PLUGINS=broken_all_reduce"]
+        ended = run(project, "torch/ddp/bf16/2", "-k", "test_matches_reference", *variables)
+        assert ended.returncode == 1, ended.stdout
+        assert re.search(r"update of \w+\.[\w.]+ is off by \d\.\de-?\d \(limit ", ended.stdout)
+        assert "again: trainmatrix run torch/ddp/bf16/2" in ended.stdout
+
+
+@pytest.mark.frameworks
+def test_a_planted_fault_is_caught_in_torch(tmp_path):
+    with Project(tmp_path, "venv") as project:
+        options = ["--runtime", "venv", "--accelerator", "cpu", "--fault", "gradient-five-percent-large"]
+        ended = project.command("selftest", "torch/ddp/bf16/2", *options)
+        assert ended.returncode == 0, ended.stdout
+
+
+def test_every_listed_fault_has_its_function():
+    listed = [(suite, fault) for suite in find_suites() for fault in read_faults(suite)]
+    assert len(listed) >= 20
+    for suite, fault in listed:
+        assert f"def {fault.name.replace('-', '_')}() -> None:" in (suite.directory / "faults.py").read_text()
