@@ -18,6 +18,8 @@ class Job:
     ticket: int
     planned: PlannedCell
     expected_seconds: float = 0.0
+    # The UUIDs of its GPUs, where a cluster has already chosen them.
+    gpus: tuple[str, ...] = ()
 
     @property
     def suite(self) -> str:
@@ -30,6 +32,9 @@ def worker_env(plan: Plan, settings: Settings, suite: str) -> dict[str, str]:
 
 def run_request(job: Job, plan: Plan, settings: Settings, gpus: Sequence[str]) -> protocol.Run:
     planned, command = job.planned, plan.suites[job.suite].command
+    given = worker_env(plan, settings, job.suite)
+    # The runtime has put the environment and the kit in front of these two, which setting them again would undo.
+    given = {name: value for name, value in given.items() if name not in ("PATH", "PYTHONPATH")}
     return protocol.Run(
         kind="run",
         ticket=job.ticket,
@@ -37,7 +42,7 @@ def run_request(job: Job, plan: Plan, settings: Settings, gpus: Sequence[str]) -
         accelerator=plan.hardware.accelerator,
         launch="ranks" if planned.launch == "ranks" else "single",
         command=list(command) if command else None,
-        env={**worker_env(plan, settings, job.suite), **planned.env},
+        env={**given, **planned.env},
         gpus=list(gpus),
         seed=settings.seed,
         timeout=planned.timeout,
