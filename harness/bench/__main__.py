@@ -1,0 +1,49 @@
+"""The benchmark. Every figure is a ratio between two things measured in the same run."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import launches
+import scaling
+import simulation
+import stack
+
+from trainmatrix.errors import TrainmatrixError
+
+PARTS = ("launches", "overhead", "scaling", "stack", "simulation")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*/*/*/2"], help="the cells of `launches`")
+    parser.add_argument("--only", action="append", choices=PARTS, help="repeatable; default: every part")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="cells at once, the same for every way of launching")
+    parser.add_argument("--durations", type=Path, default=Path("results/latest"), help="the run that is simulated")
+    arguments = parser.parse_args()
+    wanted, agreed = arguments.only or PARTS, True
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        if "launches" in wanted:
+            agreed &= launches.real_cells(arguments.patterns, arguments.rounds, arguments.jobs, scratch)
+        if "overhead" in wanted:
+            agreed &= launches.empty_cells(arguments.rounds, scratch)
+        if "scaling" in wanted:
+            scaling.cells(scratch)
+            scaling.merging(scratch)
+        if "stack" in wanted:
+            stack.planning(arguments.rounds)
+            stack.disk()
+        if "simulation" in wanted:
+            simulation.eight_gpus(arguments.durations)
+    return 0 if agreed else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except TrainmatrixError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,78 @@
+"""What teams write by hand: a container for each cell, with torchrun and pytest inside.
+
+It gets the same image, bytecode, mounts, thread settings and checks as trainmatrix's own cells.
+"""
+
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from trainmatrix.errors import UsageError
+from trainmatrix.plan import Plan, PlannedCell
+from trainmatrix.record import Check
+from trainmatrix.reports.junit_reader import read_checks
+from trainmatrix.runtimes import open_runtime
+from trainmatrix.runtimes.base import RuntimeOptions
+from trainmatrix.runtimes.container import created
+from trainmatrix.runtimes.docker import DockerEnvironment
+from trainmatrix.settings import load_settings
+from trainmatrix.suites import Suite
+
+# An image without torchrun gets a loop in its place, which is faster than any framework's launcher.
+_SCRIPT = """
+export PYTEST='python -m pytest -p trainmatrix_kit.plugin -p no:cacheprovider'
+PYTEST=$PYTEST' -k "$KEYWORD" --junitxml=/tmp/${RANK:-0}.xml'
+if [ "$LAUNCH" = single ]; then
+    sh -c "$PYTEST"
+elif command -v torchrun; then
+    torchrun --nproc-per-node "$TRAINMATRIX_DEVICES" --master-addr 127.0.0.1 --no-python sh -c "$PYTEST"
+else
+    export WORLD_SIZE=$TRAINMATRIX_DEVICES MASTER_ADDR=127.0.0.1 MASTER_PORT=29500
+    for rank in $(seq 0 $((WORLD_SIZE - 1))); do RANK=$rank LOCAL_RANK=$rank sh -c "$PYTEST" & done
+    wait
+fi >&2
+cat /tmp/0.xml
+"""
+
+
+def environment_of(suite: Suite) -> DockerEnvironment:
+    options = RuntimeOptions(run="bench", accelerator="cpu", base_image=load_settings().base_image)
+    with open_runtime("docker", options) as runtime:
+        environment = runtime.prepare(suite.needs, lambda _: None)
+    assert isinstance(environment, DockerEnvironment)
+    return environment
+
+
+def in_container(environment: DockerEnvironment, command: list[str], env: dict[str, str]) -> bytes:
+    with created(environment.engine, environment.container(command, env, ())) as container:
+        return subprocess.run(["docker", "start", "--attach", container], capture_output=True).stdout
+
+
+def run(plan: Plan, suite: Suite, jobs: int) -> tuple[float, dict[str, list[Check]]]:
+    """The seconds that the suite's cells took, and rank 0's checks of each."""
+    environment = environment_of(suite)
+    cells = [planned for planned in plan.cells if planned.runs and planned.cell.suite == suite.name]
+    began = time.perf_counter()
+    with closing(environment.engine.api), ThreadPoolExecutor(jobs) as pool:
+        checks = list(pool.map(lambda planned: _run_cell(environment, suite, planned), cells))
+    return time.perf_counter() - began, {planned.id: own for planned, own in zip(cells, checks, strict=True)}
+
+
+def _run_cell(environment: DockerEnvironment, suite: Suite, planned: PlannedCell) -> list[Check]:
+    left_out = [glob.strip("*") or "test" for globs, _ in planned.skips for glob in globs]
+    env = {
+        **suite.env_on("cpu"),
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "KEYWORD": " and ".join(f"not {name}" for name in left_out),
+        "LAUNCH": planned.launch,
+        "TRAINMATRIX_CELL": planned.id,
+        "TRAINMATRIX_DEVICES": str(planned.cell.devices),
+        "TRAINMATRIX_REFERENCES": "/tmp/references",
+        "TRAINMATRIX_SCRATCH": "/tmp/scratch",
+    }
+    try:
+        return read_checks(in_container(environment, ["sh", "-c", _SCRIPT], env), planned.id)
+    except UsageError as error:
+        return [Check(name="launch", outcome="error", message=str(error))]
