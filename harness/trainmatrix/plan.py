@@ -75,13 +75,15 @@ def plan_here(settings: Settings) -> Plan:
     return make_plan(settings, find_suites(settings.suites), detect(settings.accelerator))
 
 
-def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware) -> Plan:
+def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware, *others: Hardware) -> Plan:
+    """With `others`, as in a cluster, each cell is planned for the machine that runs the most of it."""
     if (size := sum(suite.size for suite in suites)) > MAX_CELLS:
         raise UsageError(f"The suites have {size:,} cells together, and the limit is {MAX_CELLS:,}. Give fewer.")
     by_name = {suite.name: suite for suite in suites}
     patterns = [Pattern.parse(text) for text in settings.patterns]
+    machines = dict.fromkeys((hardware, *others))
     cells = [
-        _plan_cell(cell, by_name[cell.suite], hardware, settings, patterns)
+        min((_plan_cell(cell, by_name[cell.suite], each, settings, patterns) for each in machines), key=_left_out)
         for cell in select([cell for suite in suites for cell in suite.cells()], patterns)
     ]
     if settings.quick:
@@ -93,6 +95,16 @@ def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware) -
         cells = [planned for planned in cells if planned.cell in kept]
     used = {planned.cell.suite: by_name[planned.cell.suite] for planned in cells}
     return Plan(hardware=hardware, suites=used, cells=tuple(cells), whole=whole)
+
+
+def runs_on(hardware: Hardware, planned: PlannedCell, suite: Suite, settings: Settings) -> bool:
+    """Whether this machine can run all that was planned for the cell."""
+    there = _plan_cell(planned.cell, suite, hardware, settings, [Pattern.parse(text) for text in settings.patterns])
+    return there.runs and _left_out(there) <= _left_out(planned)
+
+
+def _left_out(planned: PlannedCell) -> tuple[bool, int]:
+    return not planned.runs, len(planned.skips)
 
 
 def _plan_cell(

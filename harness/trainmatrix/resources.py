@@ -8,3 +8,4 @@ _DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[
 IMAGES = _DATA / "images"
 SUITES = _DATA / "suites"
 KIT = _PACKAGE.parent / "trainmatrix_kit"
+TEMPLATE = _PACKAGE / "suite-template"

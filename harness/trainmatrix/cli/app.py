@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainmatrix import __version__
-from trainmatrix.cli import bisect, build, clean, compare, doctor, merge, plan, report, run, selftest, shell
+from trainmatrix.cli import bisect, build, clean, compare, doctor, init, merge, plan, report, run, selftest, shell
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -34,5 +34,6 @@ app.command()(compare.compare)
 app.command()(bisect.bisect)
 app.command()(selftest.selftest)
 app.command()(doctor.doctor)
+app.command()(init.init)
 app.command()(shell.shell)
 app.command()(clean.clean)

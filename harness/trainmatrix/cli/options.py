@@ -80,6 +80,15 @@ BaseImage = Annotated[
 Cuda = Annotated[
     str | None, Option("--cuda", metavar="VERSION", help="The CUDA version to build on.", rich_help_panel=_WHERE)
 ]
+Ray = Annotated[
+    str | None,
+    Option(
+        "--ray",
+        metavar="ADDRESS",
+        help="Spread the cells over this Ray cluster: auto, HOST:PORT or ray://HOST:PORT.",
+        rich_help_panel=_WHERE,
+    ),
+]
 
 Results = Annotated[
     Path | None,

@@ -15,6 +15,7 @@ def plan(
     quick: options.Quick = None,
     shard: options.Shard = None,
     accelerator: options.Accelerator = None,
+    ray: options.Ray = None,
     as_json: Annotated[bool, typer.Option("--json", help='Print {"cells": [{"id": ...}]}.')] = False,
     # What follows changes no plan. It is accepted so that any command line of `run` can be tried with `plan` first.
     runtime: options.Runtime = None,
@@ -33,10 +34,11 @@ def plan(
 ) -> None:
     """List the cells, and why any will not run. Builds nothing."""
     flags = {name: value for name, value in locals().items() if name != "as_json"}
-    from trainmatrix.plan import plan_here
+    from trainmatrix.cluster import open_site
     from trainmatrix.settings import load_settings
 
-    made = plan_here(load_settings(**flags))
+    with open_site(load_settings(**flags)) as site:
+        made = site.plan
     if as_json:
         cells = [
             {"id": cell.id, "runs": cell.runs, "outcome": cell.outcome, "reason": cell.reason} for cell in made.cells
@@ -48,4 +50,4 @@ def plan(
         print(cell.id if cell.runs else f"{cell.id:{width}}  {cell.outcome}: {cell.reason}")
     counts = Counter(cell.outcome or "to run" for cell in made.cells)
     tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("to run", "skipped", "unsupported"))
-    print(f"{len(made.cells)} cells on {made.hardware.describe()}: {tally}")
+    print(f"{len(made.cells)} cells on {site.hardware}: {tally}")

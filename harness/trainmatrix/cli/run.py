@@ -1,7 +1,6 @@
 """`trainmatrix run`"""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -10,6 +9,7 @@ from trainmatrix.cli import options
 from trainmatrix.errors import MachineryError, UsageError
 
 if TYPE_CHECKING:
+    from trainmatrix.execution.resume import Earlier
     from trainmatrix.plan import Plan
     from trainmatrix.settings import Settings
 
@@ -28,6 +28,7 @@ def run(
     env: options.Env = None,
     base_image: options.BaseImage = None,
     cuda: options.Cuda = None,
+    ray: options.Ray = None,
     results: options.Results = None,
     jobs: options.Jobs = None,
     timeout: options.Timeout = None,
@@ -39,14 +40,24 @@ def run(
     """Build what is missing, run the cells, and write the reports."""
     flags = {name: value for name, value in locals().items() if name not in ("resume", "failed")}
     from trainmatrix.cli.progress import Terminal, show_progress
+    from trainmatrix.cluster import open_site
+    from trainmatrix.execution.local import open_local
     from trainmatrix.execution.run import execute
     from trainmatrix.reports.terminal import print_summary, say
 
-    settings, plan, resumed = _choose(flags, resume=resume, failed=failed)
+    settings, earlier = _settings(flags, resume=resume, failed=failed)
     console = Terminal()
-    say(console, f"accelerator: {plan.hardware.describe()}")
-    with show_progress(console, auto_runtime=settings.runtime == "auto") as progress:
-        record = execute(settings, plan, watchers=[progress], resume=resumed)
+    with open_site(settings) as site:
+        plan, resumed = site.plan, None
+        if earlier and resume:
+            plan, resumed = earlier.its_cells(plan), earlier.folder
+        elif earlier:
+            # What is left of a shard is no longer that shard of its plan.
+            settings, plan = replace(settings, shard=None), _failed_cells(earlier, plan)
+        say(console, f"accelerator: {site.hardware}")
+        with show_progress(console, auto_runtime=settings.runtime == "auto") as progress:
+            executor = site.open_executor or open_local
+            record = execute(settings, plan, watchers=[progress], open_executor=executor, resume=resumed)
     print_summary(record, console)
     say(console, f"report: {settings.results / record.run / 'report.html'}")
     if record.interrupted:
@@ -54,24 +65,24 @@ def run(
     raise typer.Exit(record.exit_code())
 
 
-def _choose(flags: dict[str, Any], *, resume: bool, failed: bool) -> "tuple[Settings, Plan, Path | None]":
-    """The settings, the plan, and the folder of the run to finish, if any."""
+def _settings(flags: dict[str, Any], *, resume: bool, failed: bool) -> "tuple[Settings, Earlier | None]":
+    """The settings, and the run to go on from, if any."""
     from trainmatrix.execution.resume import latest_run
-    from trainmatrix.plan import plan_here
     from trainmatrix.settings import load_settings
 
     settings = load_settings(**flags)
     if not resume and not failed:
-        return settings, plan_here(settings), None
+        return settings, None
     if resume and failed:
         raise UsageError("--resume finishes the latest run and --failed starts a new one. Give one of them.")
     earlier = latest_run(settings.results)
     settings = load_settings(earlier.settings(), **flags)
     earlier.require_secrets(list(settings.env), settings.overrides)
-    if resume:
-        return settings, earlier.its_cells(plan_here(settings)), earlier.folder
-    plan = earlier.failed_cells(plan_here(settings))
+    return settings, earlier
+
+
+def _failed_cells(earlier: "Earlier", plan: "Plan") -> "Plan":
+    plan = earlier.failed_cells(plan)
     if not plan.cells:
         raise MachineryError(f"No cell ran: none of these went wrong in the latest run, {earlier.folder}.")
-    # What is left of a shard is no longer that shard of its plan.
-    return replace(settings, shard=None), plan, None
+    return plan

@@ -44,17 +44,20 @@ class _Group(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_local(settings: Settings, plan: Plan, run: str) -> Iterator["LocalExecutor"]:
+def open_local(settings: Settings, plan: Plan, run: str, *, keep_warm: bool = False) -> Iterator["LocalExecutor"]:
+    """`keep_warm` keeps a worker when its suite has run dry, for a node that is sent its jobs one by one."""
     with (
         open_runtime(settings.runtime, runtime_options(settings, plan.hardware, run)) as runtime,
         open_leases() as leases,
-        contextlib.closing(LocalExecutor(settings, plan, runtime, leases)) as executor,
+        contextlib.closing(LocalExecutor(settings, plan, runtime, leases, keep_warm)) as executor,
     ):
         yield executor
 
 
 class LocalExecutor:
-    def __init__(self, settings: Settings, plan: Plan, runtime: Runtime, leases: Leases) -> None:
+    def __init__(
+        self, settings: Settings, plan: Plan, runtime: Runtime, leases: Leases, keep_warm: bool = False
+    ) -> None:
         self.runtime, self.machines = runtime.name, [plan.hardware.machine()]
         self._settings, self._plan, self._runtime = settings, plan, runtime
         self._scheduler = Scheduler(Capacity.of(plan.hardware, settings.jobs), leases)
@@ -69,6 +72,7 @@ class LocalExecutor:
         self._failed_starts: Counter[str] = Counter()
         self._noticed: set[str] = set()
         self._builder: Builder | None = None
+        self._keep_warm = keep_warm
         self._closed = False
 
     def submit(self, job: Job) -> None:
@@ -113,7 +117,7 @@ class LocalExecutor:
         devices = job.planned.cell.devices
         # The least capable first, which keeps the better cards for the cells that need them.
         eligible = sorted(self._plan.hardware.eligible(devices, job.planned.capability), key=lambda gpu: gpu.capability)
-        gpus = tuple(gpu.uuid for gpu in eligible)
+        gpus = job.gpus or tuple(gpu.uuid for gpu in eligible)
         self._waiting[job.ticket] = job
         group = _Group(job.suite, alone)
         self._scheduler.add(
@@ -163,7 +167,8 @@ class LocalExecutor:
         for worker in self._workers.values():
             if worker.retired:
                 continue
-            if not worker.jobs and (worker.request or not self._scheduler.waiting(_Group(worker.suite, False))):
+            wanted = self._keep_warm or self._scheduler.waiting(_Group(worker.suite, False))
+            if not worker.jobs and (worker.request or not wanted):
                 worker.retire()
             elif self._inbox.empty() and worker.is_overdue():
                 worker.stuck = True
