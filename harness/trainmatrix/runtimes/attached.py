@@ -11,6 +11,7 @@ from typing import Any
 
 from docker.errors import DockerException
 
+from trainmatrix.errors import MachineryError
 from trainmatrix.runtimes.container import remove
 from trainmatrix.runtimes.engine import Engine, asking
 from trainmatrix.runtimes.streams import Tail, describe_exit
@@ -65,7 +66,7 @@ class AttachedWorker:
         self._ended.wait(10)
         code = self._exit_code
         if code is None:
-            return "the Docker engine stopped answering"
+            raise MachineryError("the Docker engine stopped answering while a container ran")
         if code == 128 + signal.SIGKILL:
             return "killed for memory" if self._out_of_memory else "killed by SIGKILL"
         # The init process reports a signal as a shell does.

@@ -44,7 +44,10 @@ class WorkerProcess(Protocol):
         """The end of its standard error."""
 
     def ending(self) -> str:
-        """How it ended, once `lines` has: "exit code 1", "killed for memory"."""
+        """How it ended, once `lines` has: "exit code 1", "killed for memory".
+
+        Raises MachineryError if it is the engine that went away.
+        """
 
     def stop(self) -> None:
         """End it and all that it started, within 3 seconds. May be called twice, and from any thread."""

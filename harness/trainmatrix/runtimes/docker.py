@@ -15,6 +15,7 @@ from trainmatrix.runtimes.base import Environment, Needs, Progress, RuntimeOptio
 from trainmatrix.runtimes.builder import Builder, BuiltImage
 from trainmatrix.runtimes.container import BIN, ContainerSpec, created
 from trainmatrix.runtimes.engine import Engine
+from trainmatrix.runtimes.leftovers import orphaned_containers
 from trainmatrix.runtimes.recipes import Recipes, Target
 from trainmatrix.runtimes.streams import WORKER_ARGUMENTS, worker_variables
 from trainmatrix.runtimes.terminal import run_in_foreground
@@ -81,6 +82,9 @@ class DockerRuntime:
         self._tools = Tools()
         self._recipes = Recipes(options, self._tools, images)
         self._builder = Builder(engine, options, self._tools, self._recipes, images)
+        # A container that was never started cannot see that its harness was killed.
+        for leftover in orphaned_containers(engine, status="created"):
+            leftover.remove()
 
     def prepare(self, needs: Needs, progress: Progress) -> Environment:
         try:

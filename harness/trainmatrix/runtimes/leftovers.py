@@ -29,13 +29,13 @@ class Leftover:
     remove: Callable[[], bool]
 
 
-def orphaned_containers(engine: Engine) -> Iterator[Leftover]:
+def orphaned_containers(engine: Engine, **filters: str) -> Iterator[Leftover]:
     def remove_container(container: str) -> bool:
         remove(engine, container)
         return True
 
     with asking("list its containers"):
-        containers = engine.api.containers(all=True, filters={"label": OWNER_LABEL})
+        containers = engine.api.containers(all=True, filters={"label": OWNER_LABEL, **filters})
     for container in containers:
         lives = owner_lives(container["Labels"][OWNER_LABEL])
         never_started = container["State"] != "running" and time.time() - container["Created"] > _STARTING_SECONDS
