@@ -3,21 +3,23 @@
 import contextlib
 import os
 import select
-import shutil
 import signal
 import sys
-import tempfile
 from pathlib import Path
 
 from trainmatrix_kit.protocol import IMPORT_TIMED_OUT
 from trainmatrix_kit.worker import processes
+from trainmatrix_kit.worker.home import open_home
 
 
 def main() -> int:
     processes.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    # Short, because the paths of Unix sockets under it may have about a hundred bytes.
-    home = Path(tempfile.mkdtemp(prefix="tm"))
+    with open_home() as home:
+        return _guard(home)
+
+
+def _guard(home: Path) -> int:
     requests, to_server = os.pipe()
 
     def serve() -> int:
@@ -35,7 +37,6 @@ def main() -> int:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.close(to_server)
         processes.end_descendants()
-        shutil.rmtree(home, ignore_errors=True)
 
 
 def _relay(server: int, to_server: int) -> int:

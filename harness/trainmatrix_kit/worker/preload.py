@@ -46,7 +46,7 @@ def installed_packages() -> dict[str, str]:
     packages: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
         metadata = distribution.metadata
-        if metadata and (name := metadata.get("Name")):
+        for name in (metadata and metadata.get_all("Name")) or ():
             packages.setdefault(re.sub(r"[-_.]+", "-", name).lower(), metadata["Version"])
     return dict(sorted(packages.items()))
 

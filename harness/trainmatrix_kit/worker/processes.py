@@ -13,6 +13,9 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A process stuck in the GPU driver ignores even SIGKILL, and waiting for it would hang the whole run.
 _PATIENCE = 10.0
+# These remove the shared memory of processes that were killed, and then exit, so they are given a moment.
+_JANITORS = (b"multiprocessing.resource_tracker", b"torch_shm_manager")
+_JANITOR_PATIENCE = 1.0
 
 
 def _prctl(option: int, value: int) -> None:
@@ -99,15 +102,24 @@ def kill_group(leader: int) -> None:
 
 def end_descendants(spare: Collection[int] = ()) -> None:
     """Kill and reap every process under this one, but for the children in `spare` and what is under them."""
-    deadline = time.monotonic() + _PATIENCE
-    while (doomed := _descendants(spare)) and time.monotonic() < deadline:
+    began = time.monotonic()
+    while (doomed := _descendants(spare)) and (waited := time.monotonic() - began) < _PATIENCE:
         for pid in doomed:
+            if waited < _JANITOR_PATIENCE and _is_janitor(pid):
+                continue
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.005)
         for pid in doomed:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
+
+
+def _is_janitor(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        command = file.read()
+        return any(name in command for name in _JANITORS)
+    return False
 
 
 def _descendants(spare: Collection[int]) -> list[int]:

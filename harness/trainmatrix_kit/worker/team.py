@@ -5,6 +5,7 @@ import json
 import math
 import os
 import selectors
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ from trainmatrix_kit.worker.variables import cell_variables
 _AFTER_FAILURE = 2.0
 # Longer, because the others may only be slow to reach the same skip, and stopping them fails the check.
 _AFTER_SKIP = 30.0
+# For the ranks of a `command` to write their results, once another has exited with an error.
+_AFTER_COMMAND = 10.0
 
 
 @dataclass(kw_only=True)
@@ -123,9 +126,9 @@ class Team:
                 self._watch(rank.channel.socket.fileno(), partial(self._listen, rank))
 
     def _end_all(self) -> None:
-        for rank in (*self._ranks, *self._guests):
-            if rank.code is None:
-                processes.kill_group(rank.pid)
+        # Where descendants cannot be listed, their groups are all that there is to go by.
+        for rank in (*self._ranks, *self._guests) if sys.platform != "linux" else ():
+            processes.kill_group(rank.pid)
         processes.end_descendants()
         for rank in self._ranks:
             if rank.channel:
@@ -240,6 +243,8 @@ class Team:
             if code < 0:
                 self._cell.crash(f"rank {rank.number} {processes.describe_exit(code)}")
                 self._spoil()
+            elif code:
+                self._give_up_at = min(self._give_up_at, time.monotonic() + _AFTER_COMMAND)
             return
         # Its last words may be unread, and a process that it left behind may hold the socket open.
         with contextlib.suppress(BlockingIOError):
@@ -280,6 +285,9 @@ class Team:
         self._end_check()
         if cell.run["command"]:
             cell.exit_codes = [-9 if rank.code is None else rank.code for rank in self._ranks]
+            cause = next((rank for rank in self._ranks if rank.code), None)
+            if cause and any(rank.code is None for rank in self._ranks):
+                cell.crash(f"rank {cause.number}'s command exited with code {cause.code}, and the others did not end")
         if timed_out:
             cell.status, cell.stacks = "timed-out", stacks
             cell.reason = f"over its limit of {cell.run['timeout']:g} s" + (f" during {check}" if check else "")

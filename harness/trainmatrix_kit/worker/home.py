@@ -1,0 +1,36 @@
+"""A worker's temporary folder, which holds its cells' scratch folders."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+# Locked for as long as any process of the worker lives.
+_MARKER = ".trainmatrix-worker"
+
+
+@contextlib.contextmanager
+def open_home() -> Iterator[Path]:
+    """A worker that is killed cannot remove its folder, so each one also removes those whose workers are gone."""
+    # Short, because the paths of Unix sockets under it may have about a hundred bytes.
+    home = Path(tempfile.mkdtemp(prefix="tm"))
+    try:
+        with open(home / "unlocked", "w") as marker:
+            fcntl.flock(marker, fcntl.LOCK_EX)
+            os.rename(marker.name, home / _MARKER)
+            _remove_abandoned(home.parent)
+            yield home
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob("tm????????"):
+        with contextlib.suppress(OSError):
+            if folder.lstat().st_uid == os.getuid():
+                with open(folder / _MARKER) as marker:
+                    fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder, ignore_errors=True)
