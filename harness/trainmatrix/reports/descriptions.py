@@ -14,10 +14,11 @@ from operator import and_, or_
 from trainmatrix.record import WENT_WRONG, Record
 from trainmatrix.reports.grid import point
 from trainmatrix.reports.overview import PASSING
-from trainmatrix.reports.text import plural
+from trainmatrix.reports.text import plural, some
 
 _AXES = ("suite", "strategy", "precision")
 _MOST_ALTERNATIVES = 3
+_MOST_EXCEPTIONS = 2
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,11 @@ class _Description:
     def cost(self) -> float:
         return sum(trait.cost for trait in self.traits)
 
-    def __str__(self) -> str:
+    def phrase(self, article: str = "every", noun: str = "cell") -> str:
         kinds = {trait.kind: trait.words for trait in self.traits}
         before = [kinds[axis] for axis in _AXES if axis in kinds]
         after = [kinds[kind] for kind in ("devices", "hardware") if kind in kinds]
-        return " ".join(["every", *before, "cell", *after])
+        return " ".join([article, *before, noun, *after])
 
 
 class Describer:
@@ -73,11 +74,13 @@ class Describer:
             return None
         group = reduce(or_, (1 << self._places[name] for name in names))
         found = self._whole(group) or self._in_parts(group, parts)
+        if not found and parts > 1:
+            return self._with_exceptions(group)
         if not found or (len(names) == 1 and found[0].cost >= 2) or 1 < len(names) <= len(found):
             return None
         if len(found) == 1 and [trait.kind for trait in found[0].traits] == ["hardware"]:
             return f"only cells {found[0].traits[0].words}"
-        return ", and ".join(map(str, found))
+        return ", and ".join(each.phrase() for each in found)
 
     def _whole(self, group: int) -> list[_Description]:
         # A description that takes in cells which failed in another way would blame this cause for them.
@@ -98,14 +101,25 @@ class Describer:
             group &= ~best.cells
         return [] if group else found
 
-    def _fitting(self, group: int, *, lone: bool) -> Iterator[_Description]:
-        """Every description that holds for all of the group and for no passing cell."""
+    def _with_exceptions(self, group: int) -> str | None:
+        """For a fault that one or two cells escaped, which are then named."""
+        escaped = min(_MOST_EXCEPTIONS, group.bit_count() // 4)
+        fitting = self._fitting(group, lone=False, exceptions=escaped)
+        best = min(fitting, key=lambda each: ((each.cells & ~group).bit_count(), each.cost), default=None)
+        if best is None:
+            return None
+        passed = best.cells & self._passing
+        names = [name for name, place in self._places.items() if passed >> place & 1]
+        return f"{best.phrase('the', 'cells')} other than {some(names)}"
+
+    def _fitting(self, group: int, *, lone: bool, exceptions: int = 0) -> Iterator[_Description]:
+        """Every description that holds for all of the group and for no passing cell. One cell blames no hardware."""
         choices = [self._axis_traits(axis, group) for axis in _AXES]
         choices += [self._device_traits(group), [] if lone else self._hardware_traits(group)]
         for choice in product(*([None, *traits] for traits in choices)):
             traits = tuple(trait for trait in choice if trait)
             cells = reduce(and_, (trait.cells for trait in traits), self._all)
-            if not cells & self._passing:
+            if (cells & self._passing).bit_count() <= exceptions:
                 yield _Description(traits, cells)
 
     def _axis_traits(self, axis: str, group: int) -> list[_Trait]:

@@ -89,7 +89,7 @@ def read_suites(data: bytes, name: str) -> list[JUnitSuite]:
             for event, element in parser.read_events():
                 (reader.start if event == "start" else reader.end)(cast(etree._Element, element))
     except etree.XMLSyntaxError as error:
-        if reader.depth and "depth" in error.msg:
+        if "Excessive depth" in error.msg:
             raise UsageError(f"{name} is nested deeper than the limit of {MAX_DEPTH} elements") from error
         raise UsageError(f"{name} is not well-formed XML: {error.msg}") from error
     try:

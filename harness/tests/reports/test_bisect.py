@@ -1,0 +1,127 @@
+import functools
+import http.server
+import threading
+import zipfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from packaging.version import Version
+
+from support.reporting import command
+from support.runs import write_suite
+from trainmatrix.bisect.releases import list_releases
+from trainmatrix.bisect.search import Judgement, search
+from trainmatrix.errors import MachineryError
+
+SUITE = 'requirements = ["tiny-sum"]\n[matrix]\nstrategy = ["one"]\nprecision = ["fp32", "bf16"]\ndevices = [1]\n'
+TEST = "import tiny_sum\ndef test_sum(cell): assert cell.precision == 'fp32' or tiny_sum.SUM == 4"
+
+
+def wheel(folder, version, total=4, python=">=3"):
+    folder.mkdir(parents=True, exist_ok=True)
+    info = f"tiny_sum-{version}.dist-info"
+    with zipfile.ZipFile(folder / f"tiny_sum-{version}-py3-none-any.whl", "w") as file:
+        file.writestr("tiny_sum.py", f"SUM = {total}")
+        file.writestr(
+            f"{info}/METADATA",
+            f"Metadata-Version: 2.1\nName: tiny-sum\nVersion: {version}\nRequires-Python: {python}\n",
+        )
+        file.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        file.writestr(f"{info}/RECORD", "")
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.integers(1, 40), st.integers(0, 40), st.sets(st.integers(1, 80)))
+def test_the_search_brackets_the_first_bad_release(first_bad, later, broken):
+    last = first_bad + later
+    broken -= {last}
+    asked = []
+
+    def judge(release):
+        asked.append(number := release.major)
+        return Judgement.UNTESTABLE if number in broken else Judgement.BAD if number >= first_bad else Judgement.GOOD
+
+    found = search([Version(str(number)) for number in range(last + 1)], judge)
+    assert found.last_good.major == max(set(range(first_bad)) - broken)
+    assert found.first_bad.major == min(set(range(first_bad, last + 1)) - broken)
+    assert [each.major for each in found.untestable] == list(range(found.last_good.major + 1, found.first_bad.major))
+    assert len(set(asked)) == len(asked) <= last.bit_length() + len(broken.intersection(asked))
+
+
+@pytest.fixture
+def index(tmp_path):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            return self.send_error(503) if self.path.startswith("/down") else super().do_GET()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("variable", ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"])
+def test_releases_come_from_the_configured_index_in_order(tmp_path, index, variable):
+    for version in ("1.10", "1.9", "1.10rc1"):
+        wheel(tmp_path / "simple/tiny-sum", version)
+    environ = {"HOME": str(tmp_path), "PIP_CONFIG_FILE": "/dev/null", "UV_INDEX": f"other={index}/lacks-it"}
+    found = list_releases("tiny-sum", environ | {variable: f"{index}/simple"})
+    assert list(found.values()) == ["tiny-sum==1.9", "tiny-sum==1.10rc1", "tiny-sum==1.10"]
+
+
+def test_an_index_that_fails_is_an_error_without_its_password(tmp_path, index):
+    url = index.replace("://", "://me:hunter2@") + "/down"
+    with pytest.raises(MachineryError, match="503") as raised:
+        list_releases("tiny-sum", {"HOME": str(tmp_path), "PIP_CONFIG_FILE": "/dev/null", "UV_DEFAULT_INDEX": url})
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    root = tmp_path_factory.mktemp("bisect")
+    for version, total in (("1.0", 4), ("1.1", 4), ("1.3rc1", 5), ("1.3", 5), ("1.4", 5)):
+        wheel(root / "wheels", version, total)
+    wheel(root / "wheels", "1.2", python=">=4")
+    write_suite(root / "sums", SUITE, TEST)
+    return root
+
+
+@pytest.fixture
+def bisect(project, monkeypatch):
+    """Real releases, installed into real environments."""
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("UV_FIND_LINKS", str(project / "wheels"))
+    monkeypatch.setenv("TRAINMATRIX_CACHE", str(project / "cache"))
+    # The made-up name is looked for in the folder alone; uv still gets pytest and NumPy from its index.
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    start = ("bisect", "sums", "--suites", "sums", "--runtime", "venv", "--accelerator", "cpu", "--package", "Tiny_Sum")
+    return lambda good, bad, *more: command(*start, "--good", good, "--bad", bad, *more)
+
+
+def test_bisect_steps_past_a_release_that_does_not_install(bisect, project):
+    ended = bisect("1.0", "1.3")
+    assert ended.code == 0, ended.output
+    assert "1.2 is untestable: it does not install" in ended.output and "rc1" not in ended.output
+    assert "last good release: Tiny_Sum 1.1\nfirst bad release: Tiny_Sum 1.3\n1.2 could not be tested" in ended.output
+    assert ended.output.count("] passed      sums/one/fp32/1") == 2, "only the ends run cells that never break"
+    assert not (project / "results/latest").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (("1.0", "1.1"), 2, "--bad names tiny-sum 1.1, which is good"),
+        (("1.3", "1.4"), 2, "--good names tiny-sum 1.3, which is bad"),
+        (("1.2", "1.3"), 3, "--good names tiny-sum 1.2, which cannot be tested"),
+        (("1.0", "1.5"), 2, "no release 1.5. The nearest: 1.3, 1.4"),
+        (("1.3", "1.0"), 2, "must be an earlier release"),
+        (("main", "1.0"), 2, "--good takes a version"),
+        (("1.0", "1.3", "--with", "tiny.sum>1"), 2, "Leave it out"),
+        (("1.0", "1.3", "--runtime", "current"), 2, "Use venv or docker"),
+    ],
+)
+def test_both_ends_are_checked_first(bisect, arguments, code, words):
+    ended = bisect(*arguments)
+    assert (ended.code, words in ended.output) == (code, True), ended.output
+    assert "first bad" not in ended.output

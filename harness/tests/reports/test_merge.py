@@ -1,0 +1,157 @@
+import json
+import re
+import shutil
+import time
+from collections import Counter
+
+import pytest
+from lxml import etree
+
+from support.records import cell, record
+from support.reporting import command, shared
+from trainmatrix.execution import events, journal
+from trainmatrix.merge import merge
+from trainmatrix.record import Outcome, Shard, Stack, SuiteStack
+from trainmatrix.reports import write_reports
+from trainmatrix.reports.store import read_record
+
+PLAN = [f"s/t{n}/fp32/1" for n in range(6)]
+SPELLINGS = {
+    "as it is": lambda text: text.encode(),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16, declared": lambda text: re.sub("(?i)utf-8", "UTF-16", text, count=1).encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "decimal commas": lambda text: re.sub(r'(time="\d+)\.', r"\1,", text).encode(),
+}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def junit(path, *cases, suite="pytest"):
+    path.write_text(f'<testsuite name="{suite}">{"".join(cases)}</testsuite>')
+    return path
+
+
+def shard(root, index, count=3, **fields):
+    folder = root / f"shard-{index}"
+    (folder / "cells").mkdir(parents=True)
+    (folder / "cells/rank-0.log").write_text(f"the log of shard {index}")
+    cells = [cell(name, logs={"0": "cells/rank-0.log"}) for name in PLAN[index - 1 :: count]]
+    write_reports(record(*cells, shard=Shard(index=index, count=count, plan="p", cells=PLAN), **fields), folder)
+    return folder
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_real_files_merge_to_their_known_counts(tmp_path, out, spelling):
+    samples = shared("junit-samples")
+    for name, expected in json.loads((samples / "expected.json").read_text()).items():
+        text = (samples / name).read_text("utf-8-sig")
+        (tmp_path / "in.xml").write_bytes(SPELLINGS[spelling](text))
+        merged = merge([tmp_path / "in.xml"], out)
+        checks = [check for each in merged.cells for check in each.checks]
+        assert Counter(check.outcome for check in checks) == Counter(expected), name
+        times = [float(case.get("time", 0)) for case in etree.parse(samples / name).iter("testcase")]
+        assert sum(check.seconds for check in checks) == pytest.approx(sum(times)), name
+        root = etree.parse(out / "junit.xml").getroot()
+        found = [len(root.findall(f".//{tag}")) for tag in ("testcase", "failure", "error", "skipped")]
+        assert found == [len(checks), expected["failed"], expected["error"], expected["skipped"]], name
+        good = expected["passed"] and not expected["failed"] and not expected["error"]
+        assert (merged.exit_code() == 0) == bool(good), name
+
+
+def test_shards_merge_in_the_plans_order_with_their_logs(tmp_path, out):
+    for index in (1, 2, 3):
+        shard(tmp_path / "artifacts", index)
+    assert command("merge", tmp_path / "artifacts", "--out", out).code == 0
+    shutil.rmtree(tmp_path / "artifacts")
+    cells = read_record(out).cells
+    assert [each.id for each in cells] == PLAN
+    assert [(out / each.logs["0"]).read_text()[-1] for each in cells] == list("123123")
+    assert "the log of shard 2" in (out / "report.html").read_text()
+
+
+def test_a_missing_shard_is_named_and_its_cells_did_not_run(tmp_path, out):
+    ended = command("merge", shard(tmp_path, 1), shard(tmp_path, 3), "--out", out)
+    assert ended.code == 3 and "shard 2/3 is missing" in ended.output
+    assert [each.id for each in read_record(out).cells if each.outcome == Outcome.NOT_RUN] == PLAN[1::3]
+    assert etree.parse(out / "junit.xml").getroot().get("errors") == "2"
+
+
+def test_a_killed_run_is_read_from_its_journal(tmp_path, out):
+    (run := tmp_path / "killed").mkdir()
+    with journal.open_journal(run / journal.FILE) as log:
+        log.append(events.RunStarted(record=record(), settings={}, cells=[events.Planned(id=PLAN[0])]))
+    merged = merge([run], out)
+    assert [each.outcome for each in merged.cells] == [Outcome.NOT_RUN]
+    assert merged.exit_code() == 3 and "was interrupted" in merged.problems[0]
+
+
+@pytest.mark.parametrize(
+    "content", [None, "", "oops", "<testsuite><testcase", "<testsuite/>", '<testsuite errors="1"/>']
+)
+def test_a_bad_file_is_named_and_the_rest_is_merged(tmp_path, out, content):
+    if content is not None:
+        (tmp_path / "bad.xml").write_text(content)
+    ended = command("merge", tmp_path / "bad.xml", junit(tmp_path / "good.xml", '<testcase name="a"/>'), "--out", out)
+    assert ended.code == 3 and "bad.xml" in ended.output
+    assert [each.outcome for each in read_record(out).cells] == [Outcome.PASSED]
+
+
+def test_the_same_results_given_twice_count_once(tmp_path, out):
+    file, run = junit(tmp_path / "a.xml", '<testcase name="a"/>'), shard(tmp_path, 1, count=1)
+    copies = [shutil.copy(file, tmp_path / "b.xml"), shutil.copytree(run, tmp_path / "copy")]
+    merged = merge([file, file, run, run / "results.json", run / "junit.xml", *copies, tmp_path], out)
+    assert [each.id for each in merged.cells] == [*PLAN, "pytest"]
+    assert not any(each.earlier for each in merged.cells) and merged.exit_code() == 0
+
+
+def test_other_tools_suites_of_one_name_stay_apart(tmp_path, out):
+    cases = ['<testcase name="a"/>', '<testcase name="a"><failure message="at https://me:pw@x.invalid/"/></testcase>']
+    files = [junit(tmp_path / f"{n}.xml", case) for n, case in enumerate(cases)]
+    found = {each.id: each.outcome for each in merge(files, out).cells}
+    assert found == {f"pytest ({files[0]})": "passed", f"pytest ({files[1]})": "failed"}
+    assert "me:pw" not in (out / "results.json").read_text()
+
+
+@pytest.mark.parametrize(("other", "stands"), [("failed", "failed"), ("not-run", "passed"), ("skipped", "passed")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_pass_elsewhere_never_hides_a_failure(tmp_path, out, other, stands, order):
+    for outcome in ("passed", other):
+        stack = Stack(suites={"s": SuiteStack(packages={"torch": outcome})})
+        write_reports(record(cell(PLAN[0], outcome), stack=stack), tmp_path / outcome)
+    merged = merge([tmp_path / "passed", tmp_path / other][::order], out)
+    assert [(each.outcome, len(each.earlier)) for each in merged.cells] == [(stands, 1)]
+    assert len(merged.stack.suites) == 2 and "ran on other packages" in merged.notes[0]
+
+
+def test_our_own_junit_keeps_each_outcome(tmp_path, out):
+    write_reports(record(*(cell(f"s/{each}/fp32/1", each) for each in Outcome)), tmp_path)
+    assert [each.outcome for each in merge([tmp_path / "junit.xml"], out).cells] == list(Outcome)
+
+
+def test_a_stated_outcome_does_not_overrule_a_failed_case(tmp_path, out):
+    stated = '<properties><property name="trainmatrix.outcome" value="passed"/></properties>'
+    assert merge([junit(tmp_path / "a.xml", stated, "<testcase><failure/></testcase>")], out).exit_code() == 1
+
+
+def test_an_input_is_never_overwritten(tmp_path):
+    file = junit(tmp_path / "junit.xml", '<testcase name="a"/>')
+    before = file.read_text()
+    assert command("merge", file, "--out", tmp_path).code == 2
+    assert file.read_text() == before
+
+
+def test_the_cost_is_not_quadratic_in_cases_or_suites(tmp_path, out):
+    def cost(count):
+        suites = "".join(f'<testsuite name="s{n}"><testcase name="a"/></testsuite>' for n in range(count // 10))
+        file = junit(tmp_path / "a.xml", *(f'<testcase name="t{n}"/>' for n in range(count)), suites)
+        began = time.process_time()
+        assert sum(len(each.checks) for each in merge([file], out).cells) == count + count // 10
+        return time.process_time() - began
+
+    # Linear is 10 times, and quadratic 100.
+    assert cost(20_000) < 30 * cost(2_000)
