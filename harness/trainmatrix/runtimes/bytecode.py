@@ -8,11 +8,12 @@ from pathlib import Path
 
 
 def borrow_bytecode(packages: Path, others: Sequence[Path]) -> int:
-    """Link the bytecode of each source file that is the very same file in another site-packages. Returns how many.
+    """Link the bytecode of each source file that is the very same file in another site-packages.
 
     uv hardlinks from its cache, so most are. Python corrects the file name inside bytecode as it loads it.
+    Returns how many files are still to be compiled.
     """
-    borrowed = 0
+    missing = 0
     lenders = {str(packages): [str(other) for other in others]}
     for folder, folders, files in os.walk(packages):
         here = lenders.pop(folder)
@@ -21,12 +22,13 @@ def borrow_bytecode(packages: Path, others: Sequence[Path]) -> int:
             lenders[os.path.join(folder, name)] = [path for each in here if os.path.isdir(path := f"{each}/{name}")]
         for name in files:
             if name.endswith(".py"):
-                borrowed += any(_borrow(folder, lender, name) for lender in here)
-    return borrowed
+                compiled = f"__pycache__/{name[:-3]}.{sys.implementation.cache_tag}.pyc"
+                there = os.path.exists(f"{folder}/{compiled}")
+                missing += not (there or any(_borrow(folder, lender, name, compiled) for lender in here))
+    return missing
 
 
-def _borrow(folder: str, lender: str, name: str) -> bool:
-    compiled = f"__pycache__/{name[:-3]}.{sys.implementation.cache_tag}.pyc"
+def _borrow(folder: str, lender: str, name: str, compiled: str) -> bool:
     with suppress(OSError):
         if os.path.samefile(f"{folder}/{name}", f"{lender}/{name}"):
             os.makedirs(f"{folder}/__pycache__", exist_ok=True)

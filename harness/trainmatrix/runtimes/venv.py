@@ -24,6 +24,7 @@ from trainmatrix.runtimes.tools import ToolFailedError, Tools
 FOLDER = "environments"
 
 _PACKAGES = f"lib/python{sysconfig.get_python_version()}/site-packages"
+_MANY_FILES = 3000
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX")
 
 
@@ -77,8 +78,11 @@ class VenvRuntime:
                 install = ["pip", "sync", "--no-sources", "--python", str(folder / "bin/python"), LOCK]
                 install += [] if "UV_LINK_MODE" in os.environ else ["--link-mode", "hardlink"]
                 self._tools.uv("installing the packages", install, progress, recipe.network, staged)
-            # One at a time, so that each can borrow what the one before it compiled.
-            with building("bytecode", progress, self._tools.cancelled):
+            with ExitStack() as turn:
+                # Large ones take turns, so that each can borrow what the one before it compiled.
+                if _borrow(folder) > _MANY_FILES:
+                    turn.enter_context(building("bytecode", progress, self._tools.cancelled))
+                    _borrow(folder)
                 self._compile(folder, progress)
                 link.symlink_to(folder.name)
         finally:
@@ -87,8 +91,12 @@ class VenvRuntime:
 
     def _compile(self, folder: Path, progress: Progress) -> None:
         progress("compiling bytecode")
-        borrow_bytecode(folder / _PACKAGES, [each / _PACKAGES for each in folder.parent.iterdir() if each.is_symlink()])
         # Large packages ship a few files in another Python's syntax, which nothing imports.
         with suppress(ToolFailedError):
             command = [str(folder / "bin/python"), "-I", "-m", "compileall", "-qq", "-j0", str(folder / _PACKAGES)]
             self._tools.run("compiling bytecode", command)
+
+
+def _borrow(folder: Path) -> int:
+    whole = [each for each in folder.parent.iterdir() if each.is_symlink()]
+    return borrow_bytecode(folder / _PACKAGES, [each / _PACKAGES for each in whole])
