@@ -1,0 +1,195 @@
+"""The training loop of Accelerate's tutorials, for every suite that trains through an `Accelerator`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DataLoaderConfiguration, DistributedDataParallelKwargs, GradScalerKwargs, set_seed
+from torch import nn
+from torch.utils.data import DataLoader
+
+from trainmatrix_kit import pytorch, workload
+from trainmatrix_kit.adapter import EVALUATION_SAMPLES, Evidence, Holding, Layout, Reading, Trained
+from trainmatrix_kit.job import Job
+from trainmatrix_kit.pytorch import accelerate_cpu
+from trainmatrix_kit.workload import Weights
+
+
+class DataParallel:
+    """What an `Accelerator` does with no plugin, and how to look into it. Other strategies state their difference."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.gradients: Holding | None = None
+
+    @staticmethod
+    def layout(devices: int) -> Layout:
+        return Layout()
+
+    @staticmethod
+    def prepare_cpu(precision: str, announce: Callable[[str], None]) -> None:
+        """Put in place the shims that CPU ranks need, and tell `announce` of each."""
+        if precision == "fp16":
+            announce(accelerate_cpu.allow_fp16())
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `Accelerator` that select this strategy."""
+        scaling = GradScalerKwargs(init_scale=self.job.loss_scale, growth_interval=self.job.growth_interval)
+        # Otherwise DDP reorders its buckets after its first step. That changes the order of its sums, so a run that
+        # resumes on more than two ranks would round differently from an unbroken one.
+        fixed_buckets = DistributedDataParallelKwargs(find_unused_parameters=self.job.shuffle)
+        return {"kwargs_handlers": [scaling, fixed_buckets]}
+
+    def watch(self, accelerator: Any, model: Any, optimizer: Any) -> None:
+        """Take the objects that `prepare` returned."""
+        self.accelerator, self.model, self.optimizer = accelerator, model, optimizer
+        optimizer.optimizer.register_step_pre_hook(self._before_step)
+
+    def _before_step(self, *_: object) -> None:
+        self.gradients = pytorch.holding(parameter.grad for parameter in self.model.parameters())
+
+    def load(self, folder: Path) -> None:
+        self.accelerator.load_state(str(folder))
+
+    def loss_scale(self) -> float | None:
+        return self.accelerator.scaler.get_scale() if self.accelerator.scaler else None
+
+    def weights(self) -> Weights:
+        module = self.model.module if isinstance(self.model, nn.parallel.DistributedDataParallel) else self.model
+        return pytorch.arrays(module.named_parameters())
+
+    def working_copies(self) -> Weights | None:
+        return None
+
+    def evidence(self, model: pytorch.Transformer) -> Evidence:
+        return pytorch.evidence(
+            model.witness,
+            parameters=pytorch.holding(self.model.parameters()),
+            optimizer=pytorch.holding(pytorch.optimizer_state(self.optimizer)),
+            gradients=self.gradients,
+        )
+
+
+@dataclass
+class Progress:
+    """Accelerate leaves the position in the data to its user, and saves what is registered with it."""
+
+    step: int = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"step": self.step}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.step = state["step"]
+
+
+def _accelerator(job: Job, strategy: DataParallel, **loading: bool) -> Any:
+    accelerate_cpu.reset()
+    pytorch.await_rendezvous()
+    # The loader takes its seed from here, so it is the same on every rank and after resuming.
+    set_seed(job.seed)
+    return Accelerator(
+        cpu=job.accelerator == "cpu",
+        mixed_precision="no" if job.precision == "fp32" else job.precision,
+        gradient_accumulation_steps=job.accumulation,
+        dataloader_config=DataLoaderConfiguration(**loading),
+        **strategy.settings(),
+    )
+
+
+def train(job: Job, kind: type[DataParallel]) -> Trained:
+    strategy = kind(job)
+    # With split batches the schedule takes one step for each of the optimizer's, on any number of devices.
+    accelerator = _accelerator(job, strategy, split_batches=True, use_seedable_sampler=True)
+    transformer = pytorch.Transformer(job)
+    plain_optimizer = pytorch.optimizer_for(job, transformer.parameters())
+    model, optimizer, loader, scheduler = accelerator.prepare(
+        transformer,
+        plain_optimizer,
+        # With no generator of its own, a loader that starts mid-epoch would draw from dropout's.
+        DataLoader(pytorch.Samples(job), job.batch_size, shuffle=job.shuffle, generator=torch.Generator()),
+        pytorch.schedule_for(job, plain_optimizer),
+    )
+    strategy.watch(accelerator, model, optimizer)
+    progress = Progress()
+    accelerator.register_for_checkpointing(progress)
+    pytorch.seed(job, accelerator.process_index)
+    if job.resume_from:
+        strategy.load(job.resume_from)
+
+    losses, norms, scales, rates = [], [], [], []
+    step_loss = torch.zeros((), device=accelerator.device)
+    for batch, labels in _batches(job, accelerator, loader, progress.step):
+        rate = optimizer.param_groups[0]["lr"]
+        with accelerator.accumulate(model):
+            loss = pytorch.loss_sum(model(batch["tokens"]), batch["labels"]) / labels
+            # As Accelerate's guide to samples of unequal size says: undo its means over ranks and micro-batches.
+            accelerator.backward(loss * accelerator.num_processes * accelerator.gradient_accumulation_steps)
+            if accelerator.sync_gradients and job.clip:
+                norms.append(_number(accelerator.clip_grad_norm_(model.parameters(), job.clip)))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        step_loss += loss.detach()
+        if accelerator.sync_gradients:
+            losses.append(accelerator.reduce(step_loss, "sum").item())
+            step_loss.zero_()
+            rates.append(rate)
+            if job.precision == "fp16" and (scale := strategy.loss_scale()):
+                scales.append(scale)
+            progress.step += 1
+            if progress.step == job.steps:
+                break
+
+    if job.save_to:
+        accelerator.save_state(str(job.save_to))
+        accelerator.wait_for_everyone()
+    return Trained(
+        weights=strategy.weights(),
+        replicated=strategy.working_copies(),
+        losses=losses,
+        gradient_norms=norms,
+        loss_scales=scales,
+        learning_rates=rates,
+        samples=transformer.witness.samples,
+        evidence=strategy.evidence(transformer),
+    )
+
+
+def _number(norm: Any) -> float:
+    return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+
+
+def _batches(job: Job, accelerator: Any, loader: Any, start: int) -> Iterator[tuple[Any, int]]:
+    """The micro-batches from step `start` on, each with the number of labels in its whole step."""
+    first_epoch, done = divmod(start, job.steps_per_epoch)
+    for epoch in range(first_epoch, -(-job.steps // job.steps_per_epoch)):
+        # Counted in a pass of their own, as reading ahead would show `accumulate` the epoch's end too early.
+        loader.set_epoch(epoch)
+        own = torch.stack([(batch["labels"] != workload.IGNORE).sum() for batch in loader])
+        labels = [int(window.sum()) for window in accelerator.reduce(own, "sum").split(job.accumulation)]
+        loader.set_epoch(epoch)
+        skipped = done * job.accumulation if epoch == first_epoch else 0
+        remaining = accelerator.skip_first_batches(loader, skipped) if skipped else loader
+        for index, batch in enumerate(remaining, start=skipped):
+            yield batch, labels[index // job.accumulation]
+
+
+def read(job: Job, kind: type[DataParallel]) -> Reading:
+    """With the default loader settings, which `train` does not use: whole batches, shuffled by a shared generator."""
+    accelerator = _accelerator(job, kind(job))
+    pytorch.seed(job, accelerator.process_index)
+    size = job.batch_size // accelerator.num_processes
+    training = accelerator.prepare_data_loader(DataLoader(pytorch.Samples(job), size, shuffle=True))
+    evaluation = accelerator.prepare_data_loader(DataLoader(pytorch.Samples(job, EVALUATION_SAMPLES), size))
+    return Reading(
+        epochs=[_numbers(batch["tokens"] for batch in training) for _ in range(2)],
+        evaluated=_numbers(accelerator.gather_for_metrics(batch["tokens"]) for batch in evaluation),
+    )
+
+
+def _numbers(batches: Iterator[torch.Tensor]) -> list[int]:
+    return [sample for tokens in batches for sample in workload.identify(tokens.cpu().numpy())]
