@@ -5,6 +5,7 @@ from itertools import count, islice
 import torch
 import torch.distributed as dist
 from lightning import Fabric
+from state import ddp_settings
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -19,7 +20,7 @@ def train_plainly(_: Fabric, job: Job) -> Weights:
     distributed = job.strategy != "single"
     pytorch.seed(job, dist.get_rank() if distributed else 0)
     transformer = pytorch.Transformer(job).to(device)
-    model = DistributedDataParallel(transformer) if distributed else transformer
+    model = DistributedDataParallel(transformer, **ddp_settings(job)) if distributed else transformer
     optimizer = pytorch.optimizer_for(job, model.parameters())
     schedule = pytorch.schedule_for(job, optimizer)
     scaler = torch.amp.GradScaler(

@@ -9,8 +9,8 @@ import shims
 import torch
 from lightning import Fabric
 from lightning.fabric.plugins import MixedPrecision
-from lightning.fabric.strategies import FSDPStrategy
-from state import PRECISIONS, random_states, restore_random_state, seed_rank, start_scaler
+from lightning.fabric.strategies import DDPStrategy, FSDPStrategy
+from state import PRECISIONS, ddp_settings, random_states, restore_random_state, seed_rank, start_scaler
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
@@ -29,7 +29,8 @@ def fabric_for(job: Job) -> Fabric:
         if on_cpu:
             settings = {"plugins": shims.CpuFSDPPrecision(precision)}
     else:
-        strategy = {"single": "auto", "ddp": "ddp", "ddp-spawn": "ddp_spawn"}[job.strategy]
+        start_method = "spawn" if job.strategy == "ddp-spawn" else "popen"
+        strategy = "auto" if job.strategy == "single" else DDPStrategy(start_method=start_method, **ddp_settings(job))
         if shims.needs_plugin(job):
             settings = {"plugins": MixedPrecision(precision, "cpu")}
     return Fabric(accelerator=job.accelerator, devices=job.devices, strategy=strategy, **settings)

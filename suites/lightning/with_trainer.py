@@ -12,8 +12,9 @@ import torch.distributed as dist
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
-from state import PRECISIONS, random_states, restore_random_state, seed_rank, start_scaler
+from state import PRECISIONS, ddp_settings, random_states, restore_random_state, seed_rank, start_scaler
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -132,7 +133,7 @@ def _fit(job: Job) -> tuple[Trainer, LitTransformer]:
     trainer = Trainer(
         accelerator=job.accelerator,
         devices=job.devices,
-        strategy="ddp" if job.strategy == "trainer-ddp" else "auto",
+        strategy=DDPStrategy(**ddp_settings(job)) if job.strategy == "trainer-ddp" else "auto",
         max_steps=job.steps,
         accumulate_grad_batches=job.accumulation,
         gradient_clip_val=job.clip,
