@@ -285,9 +285,9 @@ class Team:
         self._end_check()
         if cell.run["command"]:
             cell.exit_codes = [-9 if rank.code is None else rank.code for rank in self._ranks]
-            cause = next((rank for rank in self._ranks if rank.code), None)
-            if cause and any(rank.code is None for rank in self._ranks):
-                cell.crash(f"rank {cause.number}'s command exited with code {cause.code}, and the others did not end")
+            left = next((rank for rank in self._ranks if rank.code), None)
+            if left and any(rank.code is None for rank in self._ranks):
+                cell.crash(f"rank {left.number}'s command exited with code {left.code}, and the others did not end")
         if timed_out:
             cell.status, cell.stacks = "timed-out", stacks
             cell.reason = f"over its limit of {cell.run['timeout']:g} s" + (f" during {check}" if check else "")
