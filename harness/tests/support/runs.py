@@ -74,8 +74,8 @@ class Project:
 
     def __exit__(self, *_):
         for process in self._started:
-            process.kill()
-            process.communicate()
+            with process:
+                process.kill()
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
