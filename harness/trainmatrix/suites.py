@@ -88,6 +88,8 @@ def _suite_folders(place: Path) -> list[Path]:
 def load_suite(directory: Path) -> Suite:
     directory = directory.resolve()
     source = str(directory / FILE)
+    if re.search(r"[\ud800-\udfff]", source) or not directory.name.isprintable():
+        raise UsageError(f"The path {source!r} is not printable UTF-8, so no report could name it. Rename it.")
     table = Table(read_toml(directory / FILE), _KEYS, source)
     if "matrix" not in table:
         table.fail("matrix", "is missing. Add a [matrix] table with strategy, precision and devices.")

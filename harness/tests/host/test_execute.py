@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainmatrix.errors import MachineryError
+from trainmatrix.errors import MachineryError, UsageError
 from trainmatrix.execution import journal, run
 from trainmatrix.execution.executor import Heard, Lost, Prepared, Started, Unavailable
 from trainmatrix.execution.replay import replay
@@ -28,7 +28,8 @@ class Scripted:
 
     runtime, machines = "scripted", ()
 
-    def __init__(self, fates):
+    def __init__(self, fates, python):
+        self.stack = SuiteStack(environment="shared", python=python)
         self.fates, self.jobs, self.messages, self.ran = deque(fates), deque(), deque(), []
 
     def submit(self, job):
@@ -46,7 +47,7 @@ class Scripted:
             self.jobs = deque(other for other in self.jobs if other.suite != job.suite)
             yield Unavailable(job.suite, "no such package")
             return
-        yield from (Prepared(job.suite, SuiteStack(environment="e")), Started(job.ticket, "node"))
+        yield from (Prepared(job.suite, self.stack), Started(job.ticket, "node"))
         outcome = fate if fate in ("failed", "skipped") else "passed"
         one = {"outcome": outcome, "message": "é", "details": "", "seconds": 0, "notes": {}}
         reports = [one | {"rank": rank} for rank in range(job.planned.ranks)]
@@ -72,9 +73,9 @@ def only_the_journal():
         yield
 
 
-def play(folder, fates, *, retries=0, resume=None, change=lambda plan: plan):
+def play(folder, fates, *, resume=None, change=lambda plan: plan, python="3.12", **chosen):
     suites = [Suite(name=name, directory=folder / name, devices=(1, 2, 8)) for name in "ab"]
-    options, executor = Settings(results=folder, retries=retries), Scripted(fates)
+    options, executor = Settings(results=folder, **chosen), Scripted(fates, python)
     plan = change(make_plan(options, suites, Hardware(accelerator="cpu")))
     record = run.execute(options, plan, open_executor=lambda *_: contextlib.nullcontext(executor), resume=resume)
     assert [cell.id for cell in record.cells] == [planned.id for planned in plan.cells]
@@ -149,3 +150,14 @@ def test_one_cell_may_run_as_several_variants(tmp_path):
         "a/default/fp32/1+x": "failed",
         "a/default/fp32/1+y": "passed",
     }
+
+
+def test_resume_refuses_an_environment_that_changed_under_a_finished_suite(tmp_path):
+    record, _ = play(tmp_path, ["passed", "passed", "fatal"])
+    with pytest.raises(UsageError, match=r"the stack of a has changed: Python was 3\.12 and is now 3\.13"):
+        play(tmp_path, [], resume=tmp_path / record.run, python="3.13")
+
+
+def test_a_secret_that_is_a_common_word_changes_no_outcome(tmp_path):
+    record, _ = play(tmp_path, ["failed"], env={"PASSWORD": "pass", "TOKEN": "rank", "KEY": "fail"})
+    assert [cell.outcome for cell in record.cells[:2]] == ["failed", "passed"]

@@ -37,7 +37,7 @@ class OpenAttempt:
         self._last_words = ""
 
     def add_check(self, name: str, reports: Sequence[protocol.RankReport], packages: Mapping[str, str]) -> Check:
-        reports = self._masker.value(reports)
+        reports = [self._masked(report) for report in reports]
         check = verdicts.merge_ranks(self._masker.value(name), reports, self._planned.ranks)
         if check.outcome in ("failed", "error"):
             rules = [rule for rule in self._planned.known_issues if rule.fits(packages)]
@@ -45,6 +45,12 @@ class OpenAttempt:
         self._shims |= dict.fromkeys(str(shim) for report in reports for shim in report["notes"].get("shims", ()))
         self._checks.append(check)
         return check
+
+    def _masked(self, report: protocol.RankReport) -> protocol.RankReport:
+        """Only what a test wrote: a password of "pass" must not change an outcome."""
+        mask = self._masker.value
+        notes = {kind: mask(note) for kind, note in report["notes"].items()}
+        return {**report, "message": mask(report["message"]), "details": mask(report["details"]), "notes": notes}
 
     def add_file(self, file: protocol.File) -> None:
         if not (named := re.fullmatch(r"rank-(\d+)[.\d]*\.(log|xml)", file["name"])):

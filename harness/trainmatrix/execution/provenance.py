@@ -60,24 +60,28 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
 
 def _stored(settings: Settings, record: Record, masker: Masker) -> dict[str, Any]:
     stored = {
-        **{key: value for key, value in vars(settings).items() if key not in ("overrides", "results", "env")},
+        **{key: value for key, value in vars(settings).items() if key not in ("overrides", "results")},
         "runtime": record.runtime,
         "accelerator": record.accelerator,
         "suites": [str(path.resolve()) for path in settings.suites],
-        "with": settings.overrides,
+        "with": record.overrides,
+        "env": record.env,
+        "base_image": masker.value(settings.base_image),
+        "ray": masker.value(settings.ray),
+        "patterns": list(settings.patterns),
         "shard": settings.shard and "{}/{}".format(*settings.shard),
     }
-    return {key: masker.value(value) for key, value in stored.items() if value is not None} | {"env": record.env}
+    return {key: value for key, value in stored.items() if value is not None}
 
 
 def _repeating_options(settings: Settings, masker: Masker) -> list[str]:
     """The options that bear on a cell's result, quoted for a shell. A secret is taken from the shell's variables."""
     pairs: list[tuple[str, object]] = [("--suites", path) for path in settings.suites]
     pairs += [("--runtime", settings.runtime), ("--accelerator", settings.accelerator)]
-    pairs += [("--with", requirement) for requirement in settings.overrides]
-    pairs += [("--base-image", settings.base_image), ("--cuda", settings.cuda), ("--seed", settings.seed)]
+    pairs += [("--with", masker.value(requirement)) for requirement in settings.overrides]
+    pairs += [("--base-image", masker.value(settings.base_image)), ("--cuda", settings.cuda), ("--seed", settings.seed)]
     pairs += [("--timeout", settings.timeout and f"{settings.timeout:g}")]
-    words = [f"{flag} {shlex.quote(masker.value(str(value)))}" for flag, value in pairs if value and value != "auto"]
+    words = [f"{flag} {shlex.quote(str(value))}" for flag, value in pairs if value and value != "auto"]
     for name, value in masker.env(settings.env).items():
         hidden = value != settings.env[name] and name.isidentifier()
         words.append(f'--env {name}="${name}"' if hidden else f"--env {shlex.quote(f'{name}={value}')}")

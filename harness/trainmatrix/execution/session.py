@@ -49,8 +49,8 @@ class Session:
         self._todo = [planned for planned in plan.cells if planned.runs and planned.id not in history.finished]
         self._attempts = Counter({cell: len(attempts) for cell, attempts in history.attempts.items()})
         self._stacks = dict(history.header.stack.suites)
-        # The suites whose stack must still be found the same as in the earlier sittings.
-        self._unconfirmed = {cell.partition("/")[0] for cell in history.attempts}
+        begun = {cell.partition("/")[0] for cell in history.attempts}
+        self._earlier = {suite: stack for suite, stack in self._stacks.items() if suite in begun and stack.environment}
         self._tickets = itertools.count(1)
         self._jobs: dict[int, Job] = {}
         self._open: dict[int, OpenAttempt] = {}
@@ -94,9 +94,10 @@ class Session:
     def _prepared(self, message: Prepared) -> None:
         before = self._stacks[message.suite]
         stack = complete_stack(message.stack, before.sources)
-        if message.suite in self._unconfirmed and before.environment:
-            require_same_stack(message.suite, before, stack)
-        self._unconfirmed.discard(message.suite)
+        # A suite that has finished starts no worker again, but another may share its environment.
+        for suite, earlier in self._earlier.items():
+            if suite == message.suite or earlier.environment == stack.environment:
+                require_same_stack(suite, earlier, stack)
         if stack != before:
             self._stacks[message.suite] = stack
             self._emit(events.SuiteReady(suite=message.suite, stack=stack))
