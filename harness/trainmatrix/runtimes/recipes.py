@@ -8,21 +8,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
-
 from trainmatrix.errors import BuildError, MachineryError, UsageError
 from trainmatrix.runtimes.base import Needs, Progress, RuntimeOptions
 from trainmatrix.runtimes.cache import cache_folder, digest
 from trainmatrix.runtimes.cuda import cuda_of_lock, cuda_release, driver_problem
-from trainmatrix.runtimes.images import BASE, LOCK, CudaVariant, Image, image_names, load_image, name_of, pinned_version
+from trainmatrix.runtimes.images import BASE, LOCK, CudaVariant, Image, image_names, load_image, name_of
 from trainmatrix.runtimes.network import Network, find_network
+from trainmatrix.runtimes.overrides import Package, floats, line_of, resolve_on_image, satisfied
 from trainmatrix.runtimes.requirements import Git, Local, Published, Wanted, parse_requirement
 from trainmatrix.runtimes.resolver import Resolver
 from trainmatrix.runtimes.sources import Source, git_source, local_source
 from trainmatrix.runtimes.tools import Tools
-
-Package = Published | Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +68,8 @@ class Recipes:
             raise BuildError(f"{needs.directory / 'suite.toml'}: {error}") from error
         image = load_image(self._images, needs.image) if needs.image else self._nearest_image(wanted)
         variant = image.cuda if self._options.accelerator == "cuda" else None
-        locked = all(_satisfied(each, image) for each in [*wanted, *self._overrides])
-        if locked and not variant and not any(map(_floats, self._overrides)):
+        locked = all(satisfied(each, image) for each in [*wanted, *self._overrides])
+        if locked and not variant and not any(map(floats, self._overrides)):
             recipe = self.of_image(image)
         else:
             recipe = self._extend(image, variant, needs, wanted, target, progress)
@@ -93,7 +89,7 @@ class Recipes:
             image = load_image(self._images, name)
             if not (image.folder / LOCK).exists():
                 continue
-            asked = {name_of(each.text) for each in wanted if isinstance(each, Published) and _satisfied(each, image)}
+            asked = {name_of(each.text) for each in wanted if isinstance(each, Published) and satisfied(each, image)}
             adds = {*map(name_of, image.requirements)} - {*map(name_of, base.requirements)}
             if adds <= asked and len(image.requirements) > len(best.requirements):
                 best = image
@@ -113,14 +109,14 @@ class Recipes:
         overrides = [self._package(each, needs, progress) for each in self._overrides]
         sources = tuple(dict.fromkeys(each for each in [*own, *overrides] if isinstance(each, Source)))
         inputs = [target.name, repr(variant), *image.lock(), *image.requirements, *image.keep]
-        saved = cache_folder("resolved") / digest(*inputs, *map(_line, own), "--with", *map(_line, overrides))
-        if saved.exists() and not any(map(_floats, self._overrides)):
+        saved = cache_folder("resolved") / digest(*inputs, *map(line_of, own), "--with", *map(line_of, overrides))
+        if saved.exists() and not any(map(floats, self._overrides)):
             lock = saved.read_text()
         else:
             progress("resolving the requirements")
             with _staged(sources) as folder:
                 resolver = Resolver(tools=self._tools, network=network, folder=folder, target=target.flags())
-                lock = _resolve(resolver, image, variant.replace if variant else {}, own, overrides)
+                lock = resolve_on_image(resolver, image, variant.replace if variant else {}, own, overrides)
             if "://" not in lock:  # a URL may hold credentials, and what it points at may change
                 _save(saved, lock)
         parent = image
@@ -147,58 +143,6 @@ class Recipes:
                     self._fetched[wanted] = git_source(wanted, self._tools, progress)
                 return self._fetched[wanted]
         return wanted
-
-
-def _resolve(
-    resolver: Resolver, image: Image, renames: dict[str, str], own: Sequence[Package], overrides: Sequence[Package]
-) -> str:
-    """An override displaces whatever else names its package, but for the extras that were asked of it."""
-
-    def renamed(line: str) -> str:
-        requirement = _by_version(line)
-        if requirement is None:
-            return line
-        requirement.name = renames.get(name_of(line), requirement.name)
-        return str(requirement)
-
-    displacing = {resolver.name_of(line): line for line in (renamed(_line(each)) for each in overrides)}
-    lines = list(displacing.values())
-    for line in map(renamed, [*image.requirements, *map(_line, own)]):
-        if not displacing or resolver.name_of(line) not in displacing:
-            lines.append(line)
-        elif (requirement := _by_version(line)) and requirement.extras:
-            lines.append(f"{requirement.name}[{','.join(requirement.extras)}]")
-    prefer = [pin for pin in map(renamed, image.lock()) if name_of(pin) not in displacing]
-    kept = {renames.get(name, name) for name in image.keep}
-    return resolver.resolve(lines, prefer=prefer, keep=[pin for pin in prefer if name_of(pin) in kept])
-
-
-def _line(package: Package) -> str:
-    return package.text if isinstance(package, Published) else f"{package.path}{package.extras}"
-
-
-def _by_version(line: str) -> Requirement | None:
-    try:
-        requirement = Requirement(line)
-    except InvalidRequirement:
-        return None
-    return None if requirement.url else requirement
-
-
-def _floats(wanted: Wanted) -> bool:
-    """An override without an exact version means the newest that fits, which may be another one tomorrow."""
-    return isinstance(wanted, Published) and not (_by_version(wanted.text) and pinned_version(wanted.text))
-
-
-def _satisfied(wanted: Wanted, image: Image) -> bool:
-    requirement = _by_version(wanted.text) if isinstance(wanted, Published) else None
-    if requirement is None:
-        return False
-    name = canonicalize_name(requirement.name)
-    extras = {extra for line in image.requirements if name_of(line) == name for extra in Requirement(line).extras}
-    # A pin with a marker may not apply here.
-    versions = [pinned_version(pin) for pin in image.lock() if name_of(pin) == name and ";" not in pin]
-    return requirement.extras <= extras and any(each and each in requirement.specifier for each in versions)
 
 
 @contextmanager

@@ -79,13 +79,18 @@ def _package_files(root: Path, suite: Path) -> Iterator[Path]:
 
 
 def _ignored_folders(root: Path) -> set[Path]:
-    """Data and checkpoints, usually. Single ignored files stay: they may be a generated version or extension."""
-    command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
-    try:
-        listed = subprocess.run(command, cwd=root, capture_output=True, stdin=subprocess.DEVNULL, check=False).stdout
-    except FileNotFoundError:
+    """Data and checkpoints, usually. Only at the top: what is ignored further down may be generated code."""
+
+    def listed(*options: str) -> list[str]:
+        command = ["git", "ls-files", "-z", *options]
+        done = subprocess.run(command, cwd=root, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+        return [os.fsdecode(name) for name in done.stdout.split(b"\0") if name]
+
+    # The rules of a repository that does not track this package say nothing about it.
+    if not shutil.which("git") or not listed("pyproject.toml", "setup.py"):
         return set()
-    return {root / os.fsdecode(name) for name in listed.split(b"\0") if name.endswith(b"/")}
+    ignored = listed("--others", "--ignored", "--exclude-standard", "--directory")
+    return {root / name for name in ignored if name.endswith("/") and name.count("/") == 1}
 
 
 def _takes_version_from_git(root: Path) -> bool:

@@ -14,6 +14,8 @@ from trainmatrix.runtimes import open_runtime
 from trainmatrix.runtimes.base import Needs, RuntimeOptions
 from trainmatrix.runtimes.engine import NoEngineError
 from trainmatrix.runtimes.leftovers import old_environments
+from trainmatrix.runtimes.requirements import Local
+from trainmatrix.runtimes.sources import local_source
 from trainmatrix.runtimes.venv import VenvRuntime
 
 OPTIONS = RuntimeOptions(run="test", accelerator="cpu")
@@ -68,6 +70,19 @@ def test_a_folder_is_rebuilt_when_it_changes_but_not_for_its_suite_and_is_never_
     assert not again().built
     write_project(library, "mylib", "two")
     assert value(again(), "mylib") == "two"
+
+
+def test_a_folders_ignored_data_is_left_out_but_not_its_generated_code(tmp_path):
+    library = write_project(tmp_path / "library", "mylib", "one")
+    (library / ".gitignore").write_text("data/\ngenerated/\n")
+    for name in "data/big.bin", "package/generated/code.py", "package/__init__.py":
+        (library / name).parent.mkdir(parents=True, exist_ok=True)
+        (library / name).touch()
+    commit_all(library)
+    source = local_source(Local(path=library, extras=""), tmp_path / "suite")
+    source.copy_into(tmp_path)
+    assert (tmp_path / source.path / "package/generated/code.py").exists()
+    assert not (tmp_path / source.path / "data").exists()
 
 
 def test_a_git_url_follows_its_branch_and_a_tag_stays(images):
