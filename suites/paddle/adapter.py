@@ -65,15 +65,14 @@ def _train(job: Job, strategy: Single) -> Trained:
             losses[-1] += strategy.total(loss)
         gradients = observe.holding(parameter.grad for parameter in model.parameters())
         if job.clip:
-            scaler.unscale_(optimizer)
-            norms.append(_gradient_norm(model))
+            norms.append(_gradient_norm(model) / _scale(scaler))
         rates.append(optimizer.get_lr())
         scaler.step(optimizer)
         scaler.update()
         optimizer.clear_grad(set_to_zero=False)
         schedule.step()
-        if state := scaler.state_dict():
-            scales.append(state["scale"].item())
+        if scaler.is_enable():
+            scales.append(_scale(scaler))
 
     if job.save_to:
         strategy.save(model, optimizer, job.save_to)
@@ -119,6 +118,10 @@ def _optimizer(job: Job, schedule: Any, parameters: list[Tensor]) -> Any:
     return paddle.optimizer.AdamW(
         schedule, *settings.betas, settings.eps, parameters, weight_decay=settings.weight_decay, grad_clip=clip
     )
+
+
+def _scale(scaler: Any) -> float:
+    return scaler.state_dict()["scale"].item() if scaler.is_enable() else 1.0
 
 
 def _gradient_norm(model: Any) -> float:

@@ -19,7 +19,7 @@ def join_ranks(accelerator: str) -> None:
         PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
     )
     if accelerator == "cuda":
-        os.environ["FLAGS_selected_gpus"] = os.environ["LOCAL_RANK"]
+        os.environ.update(FLAGS_selected_gpus=os.environ["LOCAL_RANK"])
     paddle.set_device(f"gpu:{os.environ['LOCAL_RANK']}" if accelerator == "cuda" else "cpu")
     if rank > 0:
         _await_store(address, port)

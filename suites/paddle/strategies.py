@@ -104,9 +104,7 @@ class SemiAutomatic(Single):
             paddle.save(optimizer.state_dict()["LR_Scheduler"], str(folder / "schedule.pdopt"))
 
     def load(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
-        # Loading is in place. A new optimizer makes its state, when asked for it, by a step with zero gradients.
-        dist.load_state_dict(model.state_dict() | tensors_of(optimizer), str(folder / "shards"))
-        optimizer._learning_rate.set_state_dict(paddle.load(str(folder / "schedule.pdopt")))
+        _load_shards(model, optimizer, folder)
 
 
 class ShardOptimizer(SemiAutomatic):
@@ -147,14 +145,34 @@ class Sharding(SemiAutomatic):
         return dist.shard_optimizer(optimizer, getattr(dist, f"ShardingStage{self.stage}")("x", self.mesh))
 
 
+class OneCard(Single):
+    """Goes on from a mesh's checkpoint with plain tensors, as a mesh of one loads nothing: see `test_mesh_of_one`."""
+
+    def optimizer(self, optimizer: Any) -> Any:
+        return dist.shard_optimizer(optimizer)
+
+    def load(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
+        _load_shards(model, optimizer, folder)
+
+
+def _load_shards(model: nn.Layer, optimizer: Any, folder: Path) -> None:
+    # Loading is in place. A new optimizer makes its state, when asked for it, by a step with zero gradients.
+    dist.load_state_dict(model.state_dict() | tensors_of(optimizer), str(folder / "shards"))
+    optimizer._learning_rate.set_state_dict(paddle.load(str(folder / "schedule.pdopt")))
+
+
 def tensors_of(optimizer: Any) -> dict[str, Any]:
     """For a distributed checkpoint, which holds only tensors, and no nested ones: see `test_nested_checkpoint`."""
     state = dict(optimizer.state_dict())
     state.pop("LR_Scheduler", None)
     masters = state.pop("master_weights", {})
-    return state | {f"master_weights.{name}": value for name, value in masters.items()}
+    state |= {f"master_weights.{name}": value for name, value in masters.items()}
+    # Sharding a parameter adds this to its name, and one card must find the state too.
+    return {name.replace(".dist", ""): value for name, value in state.items()}
 
 
 def strategy_for(job: Job) -> Single:
+    if job.strategy.startswith("shard") and job.devices == 1:
+        return OneCard(job)
     kinds = {"single": Single, "ddp": DataParallel, "shard-optimizer": ShardOptimizer}
     return kinds.get(job.strategy, Sharding)(job)

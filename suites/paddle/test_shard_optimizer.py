@@ -109,14 +109,17 @@ def test_optimizer_checkpoint(cell, build):
         layer = build(cell.seed)
         optimizer = dist.shard_optimizer(adamw(layer.parameters()))
         fit(layer, optimizer, cell.seed)
-        saved = shards(tensors_of(optimizer))
-        dist.save_state_dict(tensors_of(optimizer), folder)
+        # Each optimizer is asked for its state only once: see `test_state_dict_changes_nothing`.
+        state = tensors_of(optimizer)
+        saved = shards(state)
+        dist.save_state_dict(state, folder)
     with paddle.utils.unique_name.guard():
         new = dist.shard_optimizer(adamw(build(cell.seed + 1).parameters()))
         state = tensors_of(new)
     assert len(differing(shards(state), saved)) == 8, "the new optimizer should start with another state"
     dist.load_state_dict(state, folder)
-    assert differing(shards(tensors_of(new)), saved) == []
+    held = {each.name.replace(".dist", ""): each for tensors in accumulators(new).values() for each in tensors}
+    assert differing(shards(held), saved) == []
 
 
 def test_custom_shard_function(cell):
