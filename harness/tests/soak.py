@@ -39,18 +39,18 @@ ROLES = ("worker", "server", "supervisor", "rank")
 
 
 class Soak:
-    def __init__(self, project, seed, pause):
-        self.project, self.random, self.pause = project, random.Random(seed), pause
+    def __init__(self, project, seed, gap):
+        self.project, self.random, self.gap = project, random.Random(seed), gap
         self.kills, self.samples = Counter(), []
 
     def sitting(self, *arguments, kill_after=None):
         """Runs trainmatrix until it ends, or until that many cells have ended and it is killed."""
         with open(self.project.folder / "output", "a") as output:
             run = self.project.start(*arguments, stdout=output)
-        harness, samples = psutil.Process(run.pid), []
+        harness, samples, next_kill = psutil.Process(run.pid), [], 1
         while run.poll() is None:
-            time.sleep(self.random.expovariate(1 / self.pause))
-            ended = len(self.project.events("attempt-ended"))
+            time.sleep(self.random.uniform(0.1, 0.5))
+            ended = self.cells_ended()
             with contextlib.suppress(psutil.Error):
                 if ended and (rss := harness.memory_info().rss):
                     samples.append((ended, rss / 2**20, harness.num_fds()))
@@ -61,9 +61,16 @@ class Soak:
                 wait_for(lambda: not self.project.processes(), 120, "its processes to end")
                 print(f"trainmatrix was killed; its processes were gone {time.monotonic() - killed:.1f} s later")
                 break
-            self.kill_something()
+            # Paced by cells rather than seconds, so that a slow machine meets as many kills as a fast one.
+            if ended >= next_kill and self.kill_something():
+                next_kill = ended + self.random.randint(1, 2 * self.gap)
         self.samples.append(samples)
         return run.wait()
+
+    def cells_ended(self):
+        with contextlib.suppress(FileNotFoundError):
+            return (self.project.results / "latest/journal.jsonl").read_bytes().count(b'"attempt-ended"')
+        return 0
 
     def kill_something(self):
         by_role = {"container": self.project.containers()}
@@ -77,6 +84,7 @@ class Soak:
         with contextlib.suppress(Exception):  # there is none just now, or it has ended by itself
             self.random.choice(by_role[role]).kill()
             self.kills[role] += 1
+            return True
 
 
 def is_python(process):
@@ -95,7 +103,7 @@ def main():
     parser.add_argument("--runtime", default="venv", choices=["docker", "venv", "current"])
     parser.add_argument("--cells", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--pause", type=float, default=3.0, help="mean seconds between kills")
+    parser.add_argument("--gap", type=int, default=12, help="mean number of cells between kills")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Project(folder, options.runtime) as project:
         strategies = [f"s{number}" for number in range(options.cells // SUITES)]
@@ -103,7 +111,7 @@ def main():
             project.suite(f"soak{number}", matrix(*strategies, devices=1 if number else 2), TESTS)
         project.env["TMPDIR"] = str(temporary := Path(folder, "t"))
         temporary.mkdir()
-        soak, began = Soak(project, options.seed, options.pause), time.monotonic()
+        soak, began = Soak(project, options.seed, options.gap), time.monotonic()
         soak.sitting(kill_after=options.cells // 5)
         code = soak.sitting("--resume")
 
