@@ -1,0 +1,34 @@
+"""Where Accelerate and Ray each believe that a worker is."""
+
+from typing import Any
+
+import ray.train
+import ray.train.torch
+import torch
+from accelerate import Accelerator
+
+from trainmatrix_kit.pytorch import accelerate_cpu
+
+
+def beliefs(cpu: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Accelerate's, and Ray's."""
+    accelerate_cpu.reset()
+    accelerator, context = Accelerator(cpu=cpu), ray.train.get_context()
+    of_accelerate = {
+        "device": _name(accelerator.device),
+        "rank": accelerator.process_index,
+        "local rank": accelerator.local_process_index,
+        "workers": accelerator.num_processes,
+    }
+    of_ray = {
+        "device": _name(ray.train.torch.get_device()),
+        "rank": context.get_world_rank(),
+        "local rank": context.get_local_rank(),
+        "workers": context.get_world_size(),
+    }
+    return of_accelerate, of_ray
+
+
+def _name(device: torch.device) -> str:
+    """By where a tensor lands, as one device has several spellings."""
+    return str(torch.empty(1, device=device).device)
