@@ -86,8 +86,9 @@ class Crew:
 
     def close(self) -> BaseException | None:
         """Let the fit end, and return what it raised."""
-        for end in (*self._workers.values(), self._listener):
-            end.close()
+        for worker in self._workers.values():
+            worker.close()
+        self._listener.close()
         self._fit.join(_PATIENCE)
         self._ended.close()
         return TimeoutError(f"the fit did not end within {_PATIENCE:g} s") if self._fit.is_alive() else self._failure

@@ -24,7 +24,7 @@ from trainmatrix_kit.worker import processes
 
 @contextmanager
 def serving(folder: Path) -> Iterator[str]:
-    """Gives the script that Ray should start its processes with. Enter before Ray starts, as its threads cannot be forked."""
+    """Gives the script for Ray to start its processes with. Enter before Ray has threads, which a fork loses."""
     os.environ[ADDRESS_VARIABLE] = address = str(folder / "forks")
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         server = processes.fork(partial(_serve, listener))

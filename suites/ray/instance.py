@@ -28,6 +28,7 @@ def running(*, nodes: int, devices: int, gpus: bool, folder: Path, launcher: str
     if (address := ray.util.get_node_ip_address()) != LOOPBACK:
         raise RuntimeError(f"Ray would listen on {address}: run with the variables of this suite's suite.toml")
     share = devices // nodes
+    leased = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(devices)))).split(",") if gpus else []
     home = Path(tempfile.mkdtemp(prefix="", dir=folder))
     variables = {
         "RAY_TMPDIR": str(home),
@@ -43,7 +44,7 @@ def running(*, nodes: int, devices: int, gpus: bool, folder: Path, launcher: str
         cluster = Cluster(shutdown_at_exit=False)
         stack.callback(cluster.shutdown)
         for node in range(nodes):
-            with _only_gpus(slice(node * share, (node + 1) * share)):
+            with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(leased[node * share : (node + 1) * share])):
                 cluster.add_node(
                     node_ip_address=LOOPBACK,
                     num_cpus=share,
@@ -72,13 +73,6 @@ def _economies(launcher: str | None) -> Iterator[Any]:
     if launcher:
         interpreter = "ray._private.services._build_python_executable_command_memory_profileable"
         yield mock.patch(interpreter, return_value=[sys.executable, launcher], create=True)
-
-
-@contextmanager
-def _only_gpus(part: slice) -> Iterator[None]:
-    leased = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ",".join(leased[part])}):
-        yield
 
 
 def _listen_on_loopback() -> None:
