@@ -1,1 +1,1 @@
-from trainmatrix_kit.checks import *
+from trainmatrix_kit.checks import *  # noqa: F403

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from support.runs import Project
 
 SUITE = Path(__file__).parents[3] / "suites/paddle"
