@@ -47,12 +47,13 @@ def test_a_record_saved_by_an_editor_is_read(encoding):
         ('{"cells": [', "is not JSON"),
         ("[" * 100_000, "is not JSON"),
         ("<testsuite/>", "trainmatrix merge"),
+        ('{"seconds": NaN}', "NaN is not a JSON number"),
         ("[]", "not a JSON object"),
         ('{"format": 2}', "has format 2"),
         ('{"runtime": "", "accelerator": "", "cells": [{"id": "a", "outcome": "ok"}]}', "cells.0.outcome"),
         (record(cell("a"), cell("a")).model_dump_json(), "the cell a twice"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_record_is_named(text, words):
     with pytest.raises(UsageError, match=rf"^r\.json .*{words}"):

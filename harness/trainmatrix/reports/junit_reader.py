@@ -178,6 +178,9 @@ class _Reader:
             message=_message(results[0]) if results else "",
             details=_text(results + printed),
             seconds=seconds(case.get("time", "")),
+            # Given, because pydantic deep-copies these defaults, for each of many thousand cases.
+            ranks=[],
+            evidence={},
         )
         suite.checks.append(check)
         suite.shows_failures |= outcome in ("failed", "error")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError
@@ -44,7 +44,7 @@ def write_record(record: Record, folder: Path) -> Record:
 
 def _without_surrogates(value: Any) -> Any:
     if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
         return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -84,7 +84,8 @@ def parse_record(data: bytes, name: str) -> Record:
     if not data.strip():
         raise UsageError(f"{name} is empty")
     try:
-        document = json.loads(data)  # Unlike pydantic's own parser, it takes a BOM and UTF-16.
+        # Unlike pydantic's own parser, this one takes a BOM and UTF-16.
+        document = _without_surrogates(json.loads(data, parse_constant=_refuse_constant))
     except (ValueError, RecursionError) as error:
         hint = "; `trainmatrix merge` makes a run folder from JUnit files" if b"<testsuite" in data[:4096] else ""
         raise UsageError(f"{name} is not JSON: {error}{hint}") from error
@@ -104,6 +105,10 @@ def parse_record(data: bytes, name: str) -> Record:
             raise UsageError(f"{name} lists the cell {cell.id} twice")
         seen.add(cell.id)
     return record
+
+
+def _refuse_constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not a JSON number")
 
 
 def inside(folder: Path, relative: str) -> Path | None:
