@@ -1,5 +1,6 @@
 """Trains the workload with the transformers Trainer."""
 
+from pathlib import Path
 from typing import Any
 
 from job_trainer import JobTrainer
@@ -25,12 +26,15 @@ class LanguageModel(Transformer):
 
 class TrainerAdapter:
     def __init__(self, cell: Cell) -> None:
+        self._cell = cell
         self._output = cell.scratch / "trainer-output"
 
     def train(self, job: Job) -> Trained:
         model = LanguageModel(job)
-        trainer = JobTrainer(job, model, Samples(job), job.save_to or self._output)
-        trainer.train(resume_from_checkpoint=job.resume_from and get_last_checkpoint(str(job.resume_from)))
+        checkpoint = job.resume_from and get_last_checkpoint(str(job.resume_from))
+        changes = self._resize(Path(checkpoint), job) if checkpoint and job.strategy == "deepspeed-zero2" else {}
+        trainer = JobTrainer(job, model, Samples(job), job.save_to or self._output, **changes)
+        trainer.train(resume_from_checkpoint=checkpoint)
         history = trainer.history
         return Trained(
             evidence=history.evidence(model.witness),
@@ -42,6 +46,14 @@ class TrainerAdapter:
             learning_rates=history.learning_rates,
             samples=model.witness.samples,
         )
+
+    def _resize(self, checkpoint: Path, job: Job) -> dict[str, Any]:
+        import universal_checkpoint
+
+        if not universal_checkpoint.is_needed(checkpoint, job.devices):
+            return {}
+        self._cell.once(lambda: universal_checkpoint.convert(checkpoint))
+        return {"deepspeed": {"checkpoint": {"load_universal": True}}}
 
     def layout(self, job: Job) -> Layout:
         if job.strategy.startswith("fsdp"):

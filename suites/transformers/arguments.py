@@ -19,7 +19,7 @@ _STARTED_WITH = frozenset(os.environ)
 
 
 def training_arguments(job: Job, output_dir: Path, **changes: Any) -> TrainingArguments:
-    """`changes` may hold an `fsdp_config`, which adds to the strategy's own."""
+    """`changes` may hold an `fsdp_config` or a `deepspeed`, which adds to the strategy's own."""
     _forget_last_trainer()
     share = job.batch_size // job.devices
     settings = {
@@ -47,7 +47,7 @@ def training_arguments(job: Job, output_dir: Path, **changes: Any) -> TrainingAr
     if job.strategy.startswith("fsdp"):
         settings |= _fsdp(job, changes.pop("fsdp_config", {}))
     elif job.strategy.startswith("deepspeed"):
-        settings["deepspeed"] = _deepspeed(job)
+        settings["deepspeed"] = _deepspeed(job) | changes.pop("deepspeed", {})
     return TrainingArguments(**settings | changes)
 
 

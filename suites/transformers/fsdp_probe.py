@@ -25,22 +25,22 @@ class FsdpProbe:
     """Made on every rank before the model is wrapped, it watches the first layer through one training step."""
 
     def __init__(self, cell: Cell, model: nn.Module) -> None:
-        self._query = model.bert.encoder.layer[0].attention.self.query
+        # The layer's last matrix, of which rank 0 holds at most a part under either version.
+        self._dense = model.bert.encoder.layer[0].output.dense
         self._first_rank_weight = cell.gather(self._weight())[0]
         self._computed_with: list[Any] = []
         self._stayed_whole = False
-        self._query.register_forward_pre_hook(self._before_query)
+        self._dense.register_forward_pre_hook(self._before_dense)
         model.classifier.register_forward_pre_hook(self._after_layers)
 
     def _weight(self) -> Any:
-        return arrays({"weight": self._query.weight})["weight"]
+        return arrays({"weight": self._dense.weight})["weight"]
 
-    def _before_query(self, *_: object) -> None:
+    def _before_dense(self, *_: object) -> None:
         self._computed_with.append(self._weight())
 
     def _after_layers(self, *_: object) -> None:
-        weight = self._query.weight
-        self._stayed_whole = not hasattr(weight, "to_local")
+        self._stayed_whole = not hasattr(self._dense.weight, "to_local")
 
     def settings(self, trainer: Trainer) -> dict[str, Any]:
         units = fsdp_units(trainer.model)

@@ -25,10 +25,11 @@ class Run:
     losses: list[float]
 
 
-def differences(cell: Cell, job: Job, build: Build, dataset: Dataset, loss: Loss) -> list[str]:
-    """What is wrong with the Trainer's logged losses and updates, on any rank."""
+def differences(cell: Cell, job: Job, build: Build, dataset: Dataset, loss: Loss, layer: str) -> list[str]:
+    """What is wrong with the Trainer's logged losses and updates, on any rank. FSDP wraps each `layer`."""
+    wrapping = {"fsdp_config": {"transformer_layer_cls_to_wrap": [layer]}} if job.strategy.startswith("fsdp") else {}
     initial = _weights(build(job))
-    trainer = JobTrainer(job, build(job), dataset, cell.directory())
+    trainer = JobTrainer(job, build(job), dataset, cell.directory(), **wrapping)
     trainer.train()
     runs = cell.gather(Run(whole_weights(trainer), trainer.history.losses))
     exact, plain = cell.once(lambda: [_plain_run(job, build, dataset, loss, own) for own in ("fp64", job.precision)])

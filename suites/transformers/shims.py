@@ -25,5 +25,6 @@ def install(cell: Cell) -> None:
 
 def allow_offload(cell: Cell) -> None:
     if cell.accelerator == "cpu":
-        cell.shim("FSDP offloads to memory that is not pinned, as pinning needs an NVIDIA driver")
+        cell.shim("FSDP offloads to memory that is not pinned, and waits for no stream, as both need a GPU")
+        torch.cpu.Stream.synchronize = lambda self: None
         torch.Tensor.pin_memory = lambda self, *_, **__: self

@@ -17,6 +17,12 @@ LAYERS = ["bert.encoder.layer.0", "bert.encoder.layer.1"]
 BY_CLASS = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "transformer_layer_cls_to_wrap": ["BertLayer"]}
 # More than any part of a layer has, and fewer than a layer.
 BY_SIZE = {"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 6000}
+POLICIES = {"class": BY_CLASS, "size": BY_SIZE, "default": {}}
+
+
+def require_version(version):
+    if version not in FSDP_VERSIONS:
+        pytest.skip(f"this release of transformers cannot ask for FSDP {version}")
 
 
 def switches(on, *names):
@@ -37,8 +43,7 @@ CONFIGS = {
 @pytest.mark.parametrize(("version", "config"), CONFIGS.values(), ids=CONFIGS)
 def test_fsdp_config_arrives(trials, cell, version, config):
     """Each setting goes from `TrainingArguments` to the FSDP that runs, both when it is on and when it is off."""
-    if version not in FSDP_VERSIONS:
-        pytest.skip(f"this release of transformers has no FSDP {version}")
+    require_version(version)
     if config.get("cpu_offload"):
         shims.allow_offload(cell)
     job = trials.job(steps=1)
@@ -56,14 +61,18 @@ def test_fsdp_config_arrives(trials, cell, version, config):
     require([f"{name} is {seen[name]}, and not {value}" for name, value in asked.items() if seen[name] != value])
 
 
-@pytest.mark.parametrize("policy", [BY_CLASS, BY_SIZE], ids=["class", "size"])
-def test_wraps_by_layer_class(trials, cell, policy):
-    """Wrapping by `BertLayer` makes each such layer a unit, and so does wrapping by a parameter count."""
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("version", [1, 2], ids=["fsdp1", "fsdp2"])
+def test_wraps_by_layer_class(trials, cell, version, policy):
+    """Wrapping by `BertLayer` makes each such layer a unit, as do a parameter count and the model's own list."""
+    require_version(version)
     job = trials.job(steps=1)
     model = library_models.classifier(job)
-    # The Trainer falls back on this list, which would hide a policy that is lost on the way.
-    model._no_split_modules = ["BertPooler"]
-    trainer = JobTrainer(job, model, library_models.sentence_pairs(job), cell.directory(), fsdp_config=policy)
+    if policy != "default":
+        # The Trainer falls back on this list, which would hide a policy that is lost on the way.
+        model._no_split_modules = ["BertPooler"]
+    fsdp_config = {"version": version, **POLICIES[policy]}
+    trainer = JobTrainer(job, model, library_models.sentence_pairs(job), cell.directory(), fsdp_config=fsdp_config)
     trainer.train()
     units = list(fsdp_units(trainer.model))
     cell.record(units=units)

@@ -23,7 +23,8 @@ def test_classifier_loss(trials, cell, windows):
     if windows == "accumulated":
         # Five micro-batches, in windows of three and two.
         job = replace(job, samples=40, batch_size=8, accumulation=3)
-    require(differences(cell, job, library_models.classifier, library_models.sentence_pairs(job), cross_entropy))
+    pairs = library_models.sentence_pairs(job)
+    require(differences(cell, job, library_models.classifier, pairs, cross_entropy, "BertLayer"))
 
 
 @pytest.mark.cells("*/ddp/*/2", "*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
@@ -34,4 +35,5 @@ def test_causal_lm_loss(trials, cell, unlabelled):
     After a prompt every label is predicted. Before padding the first one is not, and must not be counted.
     """
     job = trials.job(steps=2, batch_size=8, accumulation=2)
-    require(differences(cell, job, library_models.causal_lm, library_models.texts(job, unlabelled), next_token_loss))
+    texts = library_models.texts(job, unlabelled)
+    require(differences(cell, job, library_models.causal_lm, texts, next_token_loss, "LlamaDecoderLayer"))

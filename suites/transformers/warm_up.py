@@ -5,7 +5,14 @@ import importlib
 
 import adapter  # noqa: F401
 
-_LATE_IMPORTS = ("trainmatrix_kit.pytorch.warm", "trainmatrix_kit.pytorch.deepspeed_warm_up")
+_LATE_IMPORTS = (
+    "trainmatrix_kit.pytorch.warm",
+    "trainmatrix_kit.pytorch.deepspeed_warm_up",
+    "fsdp_probe",
+    "one_large_batch",
+    "shims",
+    "universal_checkpoint",
+)
 
 for _name in _LATE_IMPORTS:
     # Releases differ in what they have, and a cell that needs a module will say so when it imports it.
