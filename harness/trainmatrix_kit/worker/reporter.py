@@ -52,7 +52,7 @@ class Reporter:
         for item in items:
             names = (self._names[item.nodeid], getattr(item, "originalname", item.name))
             for skip in self._skips:
-                if any(fnmatchcase(name, glob) for name in names for glob in skip["checks"]):
+                if any(name == glob or fnmatchcase(name, glob) for name in names for glob in skip["checks"]):
                     item.add_marker(pytest.mark.skip(reason=skip["reason"]))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
