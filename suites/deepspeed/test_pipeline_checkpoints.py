@@ -99,7 +99,10 @@ def test_pipeline_module_changes_topology(cell, trials, before, after):
     """Saved with one number of stages and loaded with another, every layer is equal within 1e-7."""
     join_ranks(cell.accelerator)
     job, folder = trials.job(), cell.directory("layers")
-    pipeline_of(Transformer(job), before).save_state_dict(str(folder), checkpoint_engine=TorchCheckpointEngine())
+    saved_module = pipeline_of(Transformer(job), before)
+    # An engine would set this, and a module has no default. With it, the replicas share the writing.
+    saved_module.checkpoint_parallel_write_pipeline = True
+    saved_module.save_state_dict(str(folder), checkpoint_engine=TorchCheckpointEngine())
     cell.barrier()
 
     model = Transformer(replace(job, resume_from=folder))
