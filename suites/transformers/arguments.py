@@ -81,5 +81,4 @@ def _forget_last_trainer() -> None:
     for name in os.environ.keys() - _STARTED_WITH:
         if name.startswith(("ACCELERATE_", "FSDP_")):
             del os.environ[name]
-    if "ACCELERATE_USE_FSDP" not in _STARTED_WITH:
-        accelerate_cpu.reset()
+    accelerate_cpu.reset()

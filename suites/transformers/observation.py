@@ -75,7 +75,8 @@ def whole_weights(trainer: Trainer) -> Weights:
     model = trainer.model
     flattened = isinstance(model, FullyShardedDataParallel)
     with model.summon_full_params(model, writeback=False) if flattened else contextlib.nullcontext():
-        return arrays({plain_name(name): parameter for name, parameter in model.named_parameters()})
+        # NCCL cannot gather shards that are offloaded.
+        return arrays({plain_name(name): own.to(trainer.args.device) for name, own in model.named_parameters()})
 
 
 def working_copies(trainer: Trainer) -> Weights | None:

@@ -40,7 +40,8 @@ def differences(cell: Cell, job: Job, build: Build, dataset: Dataset, loss: Loss
     names = [name for name in initial if not name.endswith("key.bias")]
     reference = {name: exact.weights[name] for name in names}
     bounds = comparison.LOSS_BOUNDS[job.precision]
-    updates, losses = [], []
+    updates: list[comparison.Deviation] = []
+    losses: list[comparison.Deviation] = []
     for run in runs:
         seen = {name: run.weights[name] for name in names}
         updates += comparison.compare_updates(

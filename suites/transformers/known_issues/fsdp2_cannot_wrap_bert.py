@@ -16,7 +16,7 @@ from transformers import BertConfig, BertForSequenceClassification
 
 PartialState(cpu=True)
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-POLICIES = {
+POLICIES: dict[str, dict[str, object]] = {
     "by class": {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "transformer_cls_names_to_wrap": ["BertLayer"]},
     "by default": {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP"},
     "by size": {"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 400},
