@@ -33,6 +33,6 @@ def test_secrets_reach_no_report_record_log_or_image(tmp_path, runtime):
         outcomes = [check["outcome"] for check in project.cells()["s/x/fp32/1"]["checks"]]
         assert outcomes == ["passed", "failed", "passed" if runtime == "docker" else "failed"]
         assert project.record()["env"]["INDEX"] == "https://***@index.invalid/simple"
-        assert len(written) > 7
+        assert b"***" in written[project.results / project.record()["run"] / "cells/s/x/fp32/1/rank-0.log"]
         for secret in ("s3cr3t", PASSWORD, HOSTS):
             assert [place for place, content in written.items() if secret.encode() in content] == []
