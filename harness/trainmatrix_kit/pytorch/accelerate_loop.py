@@ -40,6 +40,7 @@ class DataParallel:
         scaling = GradScalerKwargs(init_scale=self.job.loss_scale, growth_interval=self.job.growth_interval)
         # Otherwise DDP reorders its buckets after its first step. That changes the order of its sums, so a run that
         # resumes on more than two ranks would round differently from an unbroken one.
+        # Only the jobs that compare the two shuffle, and the others keep the default.
         fixed_buckets = DistributedDataParallelKwargs(find_unused_parameters=self.job.shuffle)
         return {"kwargs_handlers": [scaling, fixed_buckets]}
 
