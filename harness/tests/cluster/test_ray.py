@@ -1,0 +1,290 @@
+"""`--ray` on real clusters whose nodes are all on this machine's loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.runs import Project, matrix, press_ctrl_c, wait_for
+
+# A test that waits here holds its cell open for as long as the test outside needs it.
+HELD = """
+    import os, pathlib, time
+
+    def test_first(): pass
+
+    def test_held():
+        while not pathlib.Path(os.environ["GATE"]).exists():
+            time.sleep(0.1)
+"""
+FAKE_NVML = """
+    import os, types
+    CARDS = [card.split(":") for card in os.environ.get("FAKE_CARDS", "").split()]
+    class NVMLError(Exception): pass
+    def nvmlInit(): pass
+    def nvmlShutdown(): pass
+    def nvmlSystemGetDriverVersion(): return "580.1"
+    def nvmlSystemGetCudaDriverVersion(): return 13000
+    def nvmlDeviceGetCount(): return len(CARDS)
+    def nvmlDeviceGetHandleByIndex(index): return CARDS[index]
+    def nvmlDeviceGetCudaComputeCapability(card): return int(card[1]), 0
+    def nvmlDeviceGetUUID(card): return card[0]
+    def nvmlDeviceGetName(card): return "Card" + card[1]
+    def nvmlDeviceGetMigMode(card): raise NVMLError
+    def nvmlDeviceGetMemoryInfo(card): return types.SimpleNamespace(total=2**30)
+"""
+
+
+class Nodes:
+    """A head that runs no cells. Each node has a temporary folder of its own, which shows what is left on it."""
+
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder, self.address = cluster, folder, cluster.address
+        self.started, self.alive = {}, []
+
+    def add(self, env=(), **resources):
+        temporary = self.folder / f"node-{len(self.started)}"
+        temporary.mkdir()
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in {"TMPDIR": temporary, "NODE_TMP": temporary, **dict(env)}.items():
+                patch.setenv(name, str(value))
+            node = self.cluster.add_node(**{"num_cpus": 1, **resources}, **SMALL)
+        name = f"{socket.gethostname()}-{node.node_id[:8]}"
+        self.started[name] = node, str(temporary)
+        self.alive.append(name)
+        return name
+
+    def processes(self, name):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                mine = process.environ().get("NODE_TMP") == self.started[name][1]
+                if (
+                    mine
+                    and process.status() != psutil.STATUS_ZOMBIE
+                    and "trainmatrix" in " ".join(process.cmdline()[1:])
+                ):
+                    found.append(process)
+        return found
+
+    def kill(self, name):
+        self.alive.remove(name)
+        self.cluster.remove_node(self.started[name][0], allow_graceful=False)
+
+    def leftovers(self):
+        files = [path for _, folder in self.started.values() for path in Path(folder).glob("trainmatrix*")]
+        return files + [process for name in self.started for process in self.processes(name)]
+
+
+SMALL = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
+RAY_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Keeps Ray on loopback.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # A busy machine must not pass for a dead node.
+    "RAY_raylet_start_wait_time_s": "90",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_health_check_timeout_ms": "60000",
+}
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in RAY_SETTINGS.items():
+            patch.setenv(name, value)
+        utils = pytest.importorskip("ray.cluster_utils", reason="Ray is not installed")
+        head = {
+            "num_cpus": 0,
+            "num_gpus": 0,
+            "include_dashboard": False,
+            "no_monitor": True,
+            "include_log_monitor": False,
+            **SMALL,
+        }
+        cluster = utils.Cluster(initialize_head=True, head_node_args=head)
+        try:
+            yield Nodes(cluster, tmp_path_factory.mktemp("nodes"))
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture
+def pair(nodes):
+    """Two nodes with a CPU each, in place of any that an earlier test killed."""
+    while len(nodes.alive) < 2:
+        nodes.add()
+    return nodes
+
+
+@pytest.fixture
+def project(tmp_path):
+    with Project(tmp_path) as project:
+        project.env |= RAY_SETTINGS
+        yield project
+
+
+def start_held(project, nodes, *strategies):
+    """Returns once each of two nodes is in the middle of a cell."""
+    project.suite("held", matrix(*strategies), HELD)
+    process = project.start("--ray", nodes.address, "--env", f"GATE={project.folder / 'gate'}")
+
+    def both():
+        assert process.poll() is None, process.communicate()[0]
+        return len({event["cell"] for event in project.events("check-ended")}) >= 2
+
+    wait_for(both, 300, "a cell on each node")
+    return process
+
+
+def test_both_nodes_run_cells_with_the_outcomes_of_a_local_run(pair, project):
+    tests = """
+        import os, pathlib, pytest
+
+        def test_it(cell):
+            print("said on rank", cell.rank)
+            assert pathlib.Path("data/word.txt").read_text() == "carried"
+            assert not any(name.startswith("RAY_JOB") or name == "RAY_ADDRESS" for name in os.environ)
+            cell.record(folder=os.getcwd())
+            if cell.strategy == "dies":
+                os._exit(7)
+            if cell.strategy == "skips":
+                pytest.skip("on purpose")
+            assert cell.strategy != "fails"
+    """
+    suite = project.suite("mixed", matrix("passes", "fails", "dies", "skips", devices=[1, 2]), tests)
+    (project.folder / "word.txt").write_text("carried")
+    (suite / "data").mkdir()
+    (suite / "data/word.txt").symlink_to(project.folder / "word.txt")
+    assert project.run().returncode == 1
+    local = project.outcomes()
+    assert set(local.values()) == {"passed", "failed", "crashed", "skipped"}
+
+    run = project.run("--ray", pair.address, "--retries", "1")
+
+    assert run.returncode == 1, run.stdout
+    assert project.outcomes() == local
+    cells = project.cells()
+    assert {cell["node"] for cell in cells.values()} == set(pair.alive)
+    assert {machine["name"] for machine in project.record()["stack"]["machines"]} == set(pair.alive)
+    assert len(cells["mixed/fails/fp32/2"]["earlier"]) == 1
+    cell = cells["mixed/passes/fp32/2"]
+    assert cell["checks"][0]["evidence"]["folder"].startswith(pair.started[cell["node"]][1])
+    assert "said on rank 1" in (project.results / "latest" / cell["logs"]["1"]).read_text()
+    wait_for(lambda: not pair.leftovers(), 30, "the nodes to be clean")
+
+
+def test_local_packages_travel_and_a_failed_build_spares_the_other_suites(pair, project):
+    for name in ("own", "extra"):
+        (project.folder / name).mkdir()
+        (project.folder / name / f"{name}.py").write_text(f"WORD = {name!r}")
+        (project.folder / name / "pyproject.toml").write_text(f'[project]\nname = "{name}"\nversion = "1"')
+    tests = "import own, extra\ndef test_it(): assert (own.WORD, extra.WORD) == ('own', 'extra')"
+    project.suite("good", 'requirements = ["../../own"]\n' + matrix("a"), tests)
+    project.suite("unsendable", 'requirements = ["./absent"]\n' + matrix("a"))
+    project.suite("unbuildable", 'requirements = ["numpy<0"]\n' + matrix("a"))
+    project.runtime = "venv"
+
+    run = project.run("--ray", pair.address, "--with", "./extra")
+
+    expected = {"good/a/fp32/1": "passed", "unsendable/a/fp32/1": "not-run", "unbuildable/a/fp32/1": "not-run"}
+    assert project.outcomes() == expected, run.stdout
+    assert "does not exist" in project.cells()["unsendable/a/fp32/1"]["reason"]
+    assert "on node" in project.cells()["unbuildable/a/fp32/1"]["reason"]
+
+
+def test_cuda_on_a_cluster_without_gpus_is_an_error(pair, project):
+    project.suite("any", matrix("a"))
+    run = project.run("--ray", pair.address, "--accelerator", "cuda")
+    assert (run.returncode, "has a GPU" in run.stdout) == (2, True), run.stdout
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["ctrl-c", "sigkill"])
+def test_nothing_is_left_on_the_nodes(pair, project, killed):
+    process = start_held(project, pair, "a", "b", "c")
+    assert pair.leftovers()
+
+    os.kill(process.pid, signal.SIGKILL) if killed else press_ctrl_c(process)
+
+    assert project.finish(process).returncode == (-9 if killed else 130)
+    wait_for(lambda: not pair.leftovers() and not project.leftovers(), 120, "the nodes to be clean")
+    if not killed:
+        assert set(project.outcomes().values()) == {"not-run"}
+
+
+def test_a_node_that_is_killed_loses_no_cell(pair, project):
+    doomed, spared = pair.alive
+    process = start_held(project, pair, "a", "b", "c", "d")
+
+    pair.kill(doomed)
+    wait_for(lambda: not pair.processes(doomed), 120, "the dead node's cell to end")
+    (project.folder / "gate").touch()
+
+    run = project.finish(process)
+    assert run.returncode == 0, run.stdout
+    assert f"node {doomed} is gone" in run.stdout
+    cells = list(project.cells().values())
+    assert [(cell["outcome"], cell["node"], len(cell["checks"])) for cell in cells] == [("passed", spared, 2)] * 4
+    assert [note for cell in cells for note in cell["notes"]] == [f"ran again elsewhere, as node {doomed} was lost"]
+
+
+def test_cells_are_reported_when_every_node_is_killed(pair, project):
+    process = start_held(project, pair, "a", "b", "c")
+
+    for name in list(pair.alive):
+        pair.kill(name)
+
+    run = project.finish(process)
+    assert run.returncode in (1, 3), run.stdout
+    assert "Every node of the Ray cluster was lost" in run.stdout
+    assert len(project.outcomes()) == 3
+    assert set(project.outcomes().values()) <= {"not-run", "crashed"}
+
+
+def test_cells_go_to_the_nodes_whose_gpus_fit(nodes, project, tmp_path):
+    (tmp_path / "driver").mkdir()
+    (tmp_path / "driver/pynvml.py").write_text(textwrap.dedent(FAKE_NVML))
+    path = os.pathsep.join(filter(None, [str(tmp_path / "driver"), os.environ.get("PYTHONPATH")]))
+    fake = {"PYTHONPATH": path, "TRAINMATRIX_LOCKS": tmp_path / "locks"}
+    old = nodes.add({**fake, "FAKE_CARDS": "GPU-a:7 GPU-b:7 GPU-c:7", "CUDA_VISIBLE_DEVICES": "1,2"}, num_gpus=2)
+    new = nodes.add({**fake, "FAKE_CARDS": "GPU-z:9"}, num_gpus=1)
+    tests = "import os\ndef test_it(cell): cell.record(cards=os.environ['CUDA_VISIBLE_DEVICES'])"
+    project.suite("gpu", '[matrix]\nprecision = ["fp32", "bf16"]\ndevices = [1, 2, 4]', tests)
+
+    try:
+        run = project.run("--ray", nodes.address, "--accelerator", "auto")
+    finally:
+        nodes.kill(old)
+        nodes.kill(new)
+
+    assert run.returncode == 0, run.stdout
+    cells = {name.removeprefix("gpu/default/"): cell for name, cell in project.cells().items()}
+    assert {name for name, cell in cells.items() if cell["outcome"] == "passed"} == {"fp32/1", "fp32/2", "bf16/1"}
+    assert (cells["bf16/1"]["node"], cells["bf16/1"]["gpus"]) == (new, ["GPU-z"])
+    assert (cells["fp32/2"]["node"], sorted(cells["fp32/2"]["gpus"])) == (old, ["GPU-b", "GPU-c"])
+    assert cells["fp32/2"]["checks"][0]["evidence"]["cards"] == ",".join(cells["fp32/2"]["gpus"])
+    assert cells["fp32/4"]["reason"] == "needs 4 GPUs, and the largest node has 2"
+
+
+def test_an_address_without_a_cluster_is_an_error(project):
+    pytest.importorskip("ray", reason="Ray is not installed")
+    project.suite("any", matrix("a"))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        run = project.run("--ray", f"127.0.0.1:{closed.getsockname()[1]}")
+    assert (run.returncode, "No Ray cluster answers at 127.0.0.1" in run.stdout) == (3, True), run.stdout
+    run = project.run("--ray", "local")
+    assert (run.returncode, "HOST:PORT" in run.stdout) == (2, True), run.stdout
+    assert not project.results.exists()
+
+
+def test_without_ray_the_error_names_the_extra(project):
+    hidden = "import sys; sys.modules['ray'] = None; from trainmatrix.__main__ import main; main()"
+    run = project.finish(project.spawn([sys.executable, "-c", hidden, "run", "--ray", "127.0.0.1:1"]))
+    assert (run.returncode, "trainmatrix[ray]" in run.stdout) == (2, True), run.stdout
