@@ -1,12 +1,11 @@
 """Saving and loading an engine, through a universal checkpoint where the number of devices changes."""
 
-from argparse import Namespace
 from pathlib import Path
 
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.checkpoint import ds_to_universal
 
+from trainmatrix_kit.pytorch import deepspeed_universal
 from trainmatrix_kit.pytorch.deepspeed_engine import Engine
 
 
@@ -18,23 +17,12 @@ def save(engine: Engine, folder: Path) -> None:
 
 
 def needs_conversion(folder: Path, devices: int) -> bool:
-    """ZeRO writes a file of optimizer state for each rank, which only as many ranks can read."""
-    return len(list(_latest(folder).glob("*_optim_states.pt"))) not in (0, devices)
+    return deepspeed_universal.is_needed(deepspeed_universal.latest(folder), devices)
 
 
 def convert(folder: Path) -> None:
-    """What `ds_to_universal.py` does, without the start of another interpreter."""
     if dist.get_rank() == 0:
-        arguments = Namespace(
-            input_folder=str(_latest(folder)),
-            output_folder=str(folder / "universal"),
-            num_extract_workers=1,
-            num_merge_workers=1,
-            keep_temp_folder=False,
-            strict=True,
-            inject_missing_state=True,
-        )
-        ds_to_universal.main(arguments)
+        deepspeed_universal.convert(deepspeed_universal.latest(folder), folder / "universal")
     dist.barrier()
 
 
@@ -43,7 +31,3 @@ def load(engine: Engine, folder: Path) -> None:
     if path is None:
         raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
     get_accelerator().set_rng_state(client_state["random_states"][dist.get_rank()])
-
-
-def _latest(folder: Path) -> Path:
-    return folder / (folder / "latest").read_text().strip()

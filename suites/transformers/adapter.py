@@ -48,11 +48,12 @@ class TrainerAdapter:
         )
 
     def _resize(self, checkpoint: Path, job: Job) -> dict[str, Any]:
-        import universal_checkpoint
+        from trainmatrix_kit.pytorch import deepspeed_universal
 
-        if not universal_checkpoint.is_needed(checkpoint, job.devices):
+        shards = deepspeed_universal.latest(checkpoint)
+        if not deepspeed_universal.is_needed(shards, job.devices):
             return {}
-        self._cell.once(lambda: universal_checkpoint.convert(checkpoint))
+        self._cell.once(lambda: deepspeed_universal.convert(shards, checkpoint / "universal"))
         return {"deepspeed": {"checkpoint": {"load_universal": True}}}
 
     def layout(self, job: Job) -> Layout:

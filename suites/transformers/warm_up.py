@@ -11,7 +11,7 @@ _LATE_IMPORTS = (
     "fsdp_probe",
     "one_large_batch",
     "shims",
-    "universal_checkpoint",
+    "trainmatrix_kit.pytorch.deepspeed_universal",
 )
 
 for _name in _LATE_IMPORTS:

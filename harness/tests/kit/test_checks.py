@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.runs import Project
 
+from support.runs import Project
 from trainmatrix_kit import checks
 
 TOY = Path(__file__).parents[1] / "support" / "toy"

@@ -1,6 +1,7 @@
 """The NumPy reference against torch's float64 autograd and optimizers."""
 
 import pytest
+
 from support.runs import Project
 
 CHECK = """

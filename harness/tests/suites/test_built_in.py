@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from support.runs import Project
 
+from support.runs import Project
 from trainmatrix.selftest import read_faults
 from trainmatrix.suites import find_suites
 

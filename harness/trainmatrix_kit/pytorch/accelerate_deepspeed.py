@@ -1,17 +1,15 @@
 """ZeRO-2 through Accelerate's DeepSpeed plugin, as a strategy for `accelerate_loop`."""
 
 import shutil
-from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import MODEL_NAME, DeepSpeedPlugin
-from deepspeed.checkpoint import ds_to_universal
 
 from trainmatrix_kit import pytorch
 from trainmatrix_kit.adapter import Evidence, Layout
-from trainmatrix_kit.pytorch import accelerate_cpu, deepspeed_engine
+from trainmatrix_kit.pytorch import accelerate_cpu, deepspeed_engine, deepspeed_universal
 from trainmatrix_kit.pytorch.accelerate_loop import DataParallel
 from trainmatrix_kit.workload import Weights
 
@@ -45,16 +43,16 @@ class Zero2(DataParallel):
         self.observer = deepspeed_engine.Observer(model)
 
     def _resized(self) -> bool:
-        """ZeRO writes a file of optimizer state for each rank, which only as many ranks can read."""
         folder = self.job.resume_from
-        return folder is not None and len(list(folder.glob(f"{MODEL_NAME}/*_optim_states.pt"))) != self.job.devices
+        return folder is not None and deepspeed_universal.is_needed(folder / MODEL_NAME, self.job.devices)
 
     def load(self, folder: Path) -> None:
         if self._resized():
             saved, folder = folder, folder.with_name(f"{folder.name}-universal")
             with self.accelerator.main_process_first():
                 if self.accelerator.is_main_process:
-                    _make_universal(saved, folder)
+                    shutil.copytree(saved, folder, ignore=shutil.ignore_patterns(MODEL_NAME))
+                    deepspeed_universal.convert(saved / MODEL_NAME, folder / MODEL_NAME)
         super().load(folder)
 
     def loss_scale(self) -> float:
@@ -68,18 +66,3 @@ class Zero2(DataParallel):
 
     def evidence(self, model: pytorch.Transformer) -> Evidence:
         return self.observer.evidence(model.witness)
-
-
-def _make_universal(saved: Path, converted: Path) -> None:
-    """Accelerate's own files as they are, and the engine's through what `ds_to_universal.py` does."""
-    shutil.copytree(saved, converted, ignore=shutil.ignore_patterns(MODEL_NAME))
-    arguments = Namespace(
-        input_folder=str(saved / MODEL_NAME),
-        output_folder=str(converted / MODEL_NAME),
-        num_extract_workers=1,
-        num_merge_workers=1,
-        keep_temp_folder=False,
-        strict=True,
-        inject_missing_state=True,
-    )
-    ds_to_universal.main(arguments)
