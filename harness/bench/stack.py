@@ -23,7 +23,7 @@ def disk() -> None:
     for suite in find_suites():
         environment = environment_of(suite)
         below: tuple[object, ...] = ()
-        history = environment.engine.api.history(environment.image_digest)
+        history = environment.engine.api.history(environment.image_digest)  # type: ignore[no-untyped-call]
         for layer in reversed(history):
             below = (*below, layer["Created"], layer["Size"])
             layers[below] = layer["Size"]

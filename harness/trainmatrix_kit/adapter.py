@@ -6,7 +6,7 @@ from typing import Protocol
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.workload import Weights
 
-#: The size of the dataset whose evaluation `Adapter.read` gathers. No device count divides it.
+#: The size of the dataset whose evaluation an adapter's `read` gathers. No device count divides it.
 EVALUATION_SAMPLES = 37
 
 
@@ -89,11 +89,9 @@ class Adapter(Protocol):
 
     With `launch = "ranks"` each method is called on every rank and returns that rank's result. With
     `launch = "single"` it starts `job.devices` workers itself and returns a list of their results, by rank.
-    Only `train` is required: without `layout` the claim is data parallelism, and without `read` `test_data` skips.
+
+    Two more methods are optional. Without `layout(job) -> Layout` the claim is data parallelism, and without
+    `read(job) -> Reading` the check `test_data` skips.
     """
 
     def train(self, job: Job) -> Trained | list[Trained]: ...
-
-    def layout(self, job: Job) -> Layout: ...
-
-    def read(self, job: Job) -> Reading | list[Reading]: ...

@@ -96,10 +96,9 @@ def test_reshard(trials: Trials) -> None:
 
 def test_data(trials: Trials) -> None:
     """The loader shows each sample once an epoch, reshuffles, and gathers evaluation results without padding."""
-    if not hasattr(trials.adapter, "read"):
-        pytest.skip("the adapter has no `read`")
     job = trials.job(shuffle=True)
-    readings = trials.read(job)
+    if (readings := trials.read(job)) is None:
+        pytest.skip("the adapter has no `read`")
     trials.cell.record(**{"evaluation gathered": any(reading.evaluated is not None for reading in readings)})
     require(loading.against_dataset(job, readings))
 

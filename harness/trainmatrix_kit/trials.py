@@ -45,7 +45,10 @@ class Trials:
             self._trained[job] = _by_rank(results, Trained, job)
         return self._trained[job]
 
-    def read(self, job: Job) -> list[Reading]:
+    def read(self, job: Job) -> list[Reading] | None:
+        """None if the adapter has no loader to show."""
+        if not hasattr(self.adapter, "read"):
+            return None
         return _by_rank(self.cell.gather(self.adapter.read(job)), Reading, job)
 
 

@@ -98,7 +98,7 @@ def _admit_cpu_ranks(plugin: str, *, posing_as: Any) -> None:
     def create(*args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
         if call.arguments.get(plugin) is None:
-            return original(*args, **kwargs)  # type: ignore[no-any-return]
+            return original(*args, **kwargs)
         cpu = call.arguments.get("cpu", False) or utils.parse_flag_from_env("ACCELERATE_USE_CPU")
         ranks = PartialState(cpu, **call.arguments.get("kwargs", {}))
         if ranks.distributed_type == DistributedType.MULTI_CPU:
