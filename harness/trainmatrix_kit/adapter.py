@@ -18,6 +18,8 @@ class Layout:
     parameter_shards: int = 1
     gradient_shards: int = 1
     optimizer_shards: int = 1
+    #: True where whole tensors or layers are dealt out, or some stay whole, so that shares differ by more than padding.
+    uneven: bool = False
     #: How many different shares of the data there are. None means one for each device.
     replicas: int | None = None
     parameters_offloaded: bool = False
@@ -49,6 +51,8 @@ class Evidence:
     optimizer: Holding
     #: Just before the optimizer's step, if the framework lets them be seen.
     gradients: Holding | None = None
+    #: The largest element of the logits' gradient, on a rank that has the logits. Only a scaled loss takes it past 1.
+    logit_gradient: float | None = None
     #: The collectives' library, such as "nccl" or "gloo".
     backend: str | None = None
 

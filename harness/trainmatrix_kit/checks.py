@@ -23,23 +23,25 @@ __all__ = [  # noqa: RUF022
 ]
 
 
-def require(wrong: list[str]) -> None:
-    """Fail the check with these lines, if there are any."""
+def require(wrong: list[str], *circumstances: str) -> None:
+    """If anything is wrong, fail the check with those lines and then the circumstances."""
     if wrong:
-        pytest.fail("\n".join(wrong), pytrace=False)
+        pytest.fail("\n".join([*wrong, *circumstances]), pytrace=False)
 
 
 def test_matches_reference(trials: Trials) -> None:
     """Every tensor changed, and its update and each step's loss match the float64 reference."""
     require(arithmetic.against_reference(trials, trials.job()))
+    require(arithmetic.against_reference(trials, trials.job(optimizer=AdamW(), steps=2)), "with AdamW")
 
 
 def test_took_effect(trials: Trials) -> None:
     """The precision, world size, devices, sharding and offload were observed."""
     job = trials.job()
     trained = trials.train(job)
-    trials.cell.record(**effect.summary(trained))
-    require(effect.against_layout(job, trials.layout(job), trained) + arithmetic.precision_shows(job, trained))
+    layout = trials.layout(job)
+    trials.cell.record(**effect.summary(job, layout, trained))
+    require(effect.against_layout(job, layout, trained) + arithmetic.precision_shows(job, trained))
 
 
 def test_ranks_agree(trials: Trials) -> None:
@@ -61,11 +63,14 @@ def test_accumulation(trials: Trials) -> None:
 
 
 def test_clipping(trials: Trials) -> None:
-    """The global gradient norm and the clipped update match the reference, at a limit that binds."""
-    job = trials.job(steps=3)
-    job = replace(job, clip=round(min(reference(job).gradient_norms) / 2, 2))
-    trials.cell.record(limit=job.clip, **{"reference norms": reference(job).gradient_norms})
-    require(arithmetic.against_reference(trials, job))
+    """The global gradient norm and the clipped update match the reference, whether or not the limit binds."""
+    # Two micro-batches a step, so that clipping each by itself shows.
+    job = trials.job(batch_size=8, accumulation=2, steps=2)
+    norms = reference(job).gradient_norms
+    tight, loose = round(min(norms) / 2, 2), round(max(norms) * 2, 2)
+    trials.cell.record(limit=tight, **{"reference norms": norms})
+    require(arithmetic.against_reference(trials, replace(job, clip=tight)))
+    require(arithmetic.against_reference(trials, replace(job, clip=loose, steps=1)), "at a limit that does not bind")
 
 
 def test_resume(trials: Trials) -> None:
@@ -78,6 +83,7 @@ def test_resume(trials: Trials) -> None:
     trials.train(replace(job, steps=4, save_to=checkpoint))
     resumed = trials.train(replace(job, resume_from=checkpoint))
     require(identity.after_resuming(unbroken, resumed, saved_at=4, steps=job.steps) or identity.unchanged(job, resumed))
+    require(scaling.grew(job, unbroken))
 
 
 def test_reshard(trials: Trials) -> None:
@@ -90,8 +96,8 @@ def test_reshard(trials: Trials) -> None:
     after = trials.train(replace(job, devices=fewer, resume_from=checkpoint))
     earlier = next((account.losses for account in before if account.losses), [])
     whole = [replace(account, losses=earlier + account.losses if account.losses else []) for account in after]
-    if wrong := arithmetic.against_reference(trials, job, whole):
-        require([*wrong, f"saved on {job.devices} devices after step 2, and continued on {fewer}"])
+    circumstances = f"saved on {job.devices} devices after step 2, and continued on {fewer}"
+    require(arithmetic.against_reference(trials, job, whole), circumstances)
 
 
 def test_data(trials: Trials) -> None:
@@ -108,8 +114,9 @@ def test_overflow(trials: Trials) -> None:
     if trials.cell.precision != "fp16":
         pytest.skip("only fp16 scales its loss")
     # The rate is constant, as frameworks differ on whether a skipped step counts for the schedule.
-    job = trials.job(lr_decay=0.0)
-    job = replace(job, overflowing_sample=int(job.window(1)[-1]))
+    job = trials.job(lr_decay=0.0, batch_size=8, accumulation=2, steps=3)
+    # In the first of the step's two micro-batches, so that it has to be remembered.
+    job = replace(job, overflowing_sample=int(job.window(1)[job.batch_size - 1]))
     trained = trials.train(job)
     trials.cell.record(**{"loss scales": trained[0].loss_scales})
     require(scaling.around_overflow(job, trained, step=1) + arithmetic.against_reference(trials, job))

@@ -108,14 +108,12 @@ def compare_series(
 
 
 def record_worst(cell: Cell, deviations: Sequence[Deviation]) -> Deviation:
-    """Find the error that comes closest to its limit, and show it in the report."""
+    """Find the error that comes closest to its limit, and show it in the report unless the check has had a worse."""
     worst = max(deviations, key=lambda deviation: deviation.share)
-    cell.notes["measure"] = {
-        "what": worst.what,
-        "error": finite(worst.error),
-        "limit": worst.limit,
-        "plain": finite(worst.plain),
-    }
+    earlier = cell.notes.get("measure", {"error": 0.0, "limit": 1.0})
+    if earlier["error"] is not None and worst.share >= earlier["error"] / earlier["limit"]:
+        numbers = {"error": finite(worst.error), "limit": worst.limit, "plain": finite(worst.plain)}
+        cell.notes["measure"] = {"what": worst.what, **numbers}
     return worst
 
 

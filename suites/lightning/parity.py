@@ -5,12 +5,12 @@ from itertools import count, islice
 import torch
 import torch.distributed as dist
 from lightning import Fabric
-from state import ddp_settings
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from trainmatrix_kit import pytorch
 from trainmatrix_kit.job import Job
+from trainmatrix_kit.pytorch import ddp_settings
 from trainmatrix_kit.workload import IGNORE, Weights
 
 

@@ -1,4 +1,4 @@
-"""What Fabric and the Trainer alike leave to their user: seeds, the first loss scale, DDP's settings."""
+"""What Fabric and the Trainer alike leave to their user: seeds and the first loss scale."""
 
 from typing import Any
 
@@ -10,14 +10,6 @@ from trainmatrix_kit.job import Job
 from trainmatrix_kit.pytorch import seed
 
 PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
-
-
-def ddp_settings(job: Job) -> dict[str, bool]:
-    """This keeps DDP from reordering its buckets after its first step, and with them the order of its sums.
-
-    On more than two ranks, a run that resumes would otherwise round differently from an unbroken one.
-    """
-    return {"find_unused_parameters": job.devices > 2}
 
 
 def seed_rank(job: Job, rank: int) -> None:

@@ -10,7 +10,7 @@ import torch
 from lightning import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.strategies import DDPStrategy, FSDPStrategy
-from state import PRECISIONS, ddp_settings, random_states, restore_random_state, seed_rank, start_scaler
+from state import PRECISIONS, random_states, restore_random_state, seed_rank, start_scaler
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from trainmatrix_kit import pytorch
 from trainmatrix_kit.adapter import Reading, Trained
 from trainmatrix_kit.job import Job
+from trainmatrix_kit.pytorch import ddp_settings
 from trainmatrix_kit.workload import IGNORE, Weights, identify
 
 

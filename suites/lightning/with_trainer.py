@@ -14,13 +14,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
-from state import PRECISIONS, ddp_settings, random_states, restore_random_state, seed_rank, start_scaler
+from state import PRECISIONS, random_states, restore_random_state, seed_rank, start_scaler
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from trainmatrix_kit import pytorch
 from trainmatrix_kit.adapter import EVALUATION_SAMPLES, Holding, Reading, Trained
 from trainmatrix_kit.job import Job
+from trainmatrix_kit.pytorch import ddp_settings
 from trainmatrix_kit.workload import IGNORE, identify
 
 

@@ -116,7 +116,7 @@ class ShardOptimizer(SemiAutomatic):
 
     def layout(self) -> Layout:
         shards = self.job.devices
-        return Layout(parameter_shards=shards, gradient_shards=shards, optimizer_shards=shards, replicas=1)
+        return Layout(parameter_shards=shards, gradient_shards=shards, optimizer_shards=shards, replicas=1, uneven=True)
 
     def placement(self, name: str) -> Any:
         if name.endswith(("query.weight", "key.weight", "value.weight", "up.weight")):

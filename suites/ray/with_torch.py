@@ -20,11 +20,7 @@ def train(job: Job) -> Trained:
     context, device = ray.train.get_context(), ray.train.torch.get_device()
     workers = context.get_world_size()
     transformer = pytorch.Transformer(job)
-    # Otherwise DDP reorders its buckets after its first step. That changes the order of its sums, so a run that
-    # resumes on more than two workers would round differently from an unbroken one.
-    # Only the jobs that compare the two shuffle, and the others keep the default.
-    fixed_buckets = {"find_unused_parameters": job.shuffle}
-    model = ray.train.torch.prepare_model(transformer, parallel_strategy_kwargs=fixed_buckets)
+    model = ray.train.torch.prepare_model(transformer, parallel_strategy_kwargs=pytorch.ddp_settings(job))
     optimizer = pytorch.optimizer_for(job, model.parameters())
     scheduler = pytorch.schedule_for(job, optimizer)
     scaler = torch.amp.GradScaler(

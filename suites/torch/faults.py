@@ -208,7 +208,27 @@ def clipped_by_the_shards_norm() -> None:
         return nn.utils.clip_grad_norm_(self.parameters(), limit)
 
 
+def small_gradients_scaled_up() -> None:
+    @replace(nn.utils, "clip_grad_norm_")
+    def _(original: Original, parameters: Iterator[Tensor], limit: float) -> Tensor:
+        listed = list(parameters)
+        norm = original(listed, torch.inf)
+        for parameter in listed:
+            parameter.grad.mul_(limit / norm)
+        fired()
+        return norm
+
+
 # Loss scaling
+
+
+def scale_only_reported() -> None:
+    @replace(torch.amp.GradScaler, "__init__")
+    def _(original: Original, self: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **{**kwargs, "init_scale": 1.0})
+        real = self.get_scale
+        self.get_scale = lambda: real() * kwargs["init_scale"]
+        fired()
 
 
 def scale_never_applied() -> None:

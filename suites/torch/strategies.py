@@ -95,13 +95,14 @@ class Single:
 
 class Ddp(Single):
     def wrap(self) -> nn.Module:
-        return DistributedDataParallel(self.model, device_ids=[self.device] if self.device.type == "cuda" else None)
+        device_ids = [self.device] if self.device.type == "cuda" else None
+        return DistributedDataParallel(self.model, device_ids=device_ids, **pytorch.ddp_settings(self.job))
 
 
 class Zero1(Ddp):
     @staticmethod
     def layout(devices: int) -> Layout:
-        return Layout(optimizer_shards=devices)
+        return Layout(optimizer_shards=devices, uneven=True)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         kind, settings = pytorch.optimizer_settings(self.job)
@@ -144,7 +145,11 @@ class Split(Single):
 
 
 def split_into(shards: int, replicas: int | None = None) -> Layout:
-    return Layout(parameter_shards=shards, gradient_shards=shards, optimizer_shards=shards, replicas=replicas)
+    """With `replicas`, the model is split by its layers' shapes or by whole layers, and so unevenly."""
+    uneven = replicas is not None
+    return Layout(
+        parameter_shards=shards, gradient_shards=shards, optimizer_shards=shards, replicas=replicas, uneven=uneven
+    )
 
 
 class Fsdp(Split):

@@ -111,6 +111,7 @@ def test_a_result_too_exact_for_its_precision():
         (Layout(parameter_shards=2), {}, "rank 1 holds all parameters, and should hold about 1/2"),
         (Layout(), {"optimizer": Holding(PARAMETERS // 2, CPU)}, "rank 0 holds 50% of the optimizer state"),
         (Layout(optimizer_shards=2), {"optimizer": Holding(10, CPU)}, "all ranks together hold 0% of the optimizer"),
+        (Layout(optimizer_shards=2), {"optimizer": Holding(PARAMETERS * 6 // 10, CPU)}, "should hold about 1/2"),
         (Layout(gradient_shards=2), {}, "the adapter observed none"),
         (Layout(), {"matmul_dtypes": frozenset({"float32"})}, "ranks 0 and 1: matmuls produced float32"),
         (Layout(), {"matmul_dtypes": frozenset()}, "matmuls produced none"),
@@ -192,10 +193,23 @@ def test_loading(epochs, evaluated, expected):
 
 @pytest.mark.parametrize(
     ("scales", "expected"),
-    [([8, 4, 4, 4], ""), ([8, 8, 8, 8], "did not lower"), ([8, 4, 2, 1], "after the overflow"), ([], "0 loss scales")],
+    [([8, 4, 4, 4], ""), ([8, 7, 7, 7], "did not halve"), ([8, 4, 2, 1], "after the overflow"), ([], "0 loss scales")],
 )
 def test_scaling(scales, expected):
     first, second = healthy()
     accounts = [replace(first, loss_scales=[8, 4, 4, 4]), replace(second, loss_scales=scales)]
     message = "\n".join(scaling.around_overflow(JOB, accounts, step=1))
     assert (message.startswith("rank 1") and expected in message) if expected else message == ""
+
+
+def test_a_loss_scale_must_reach_the_gradients_and_grow():
+    job = replace(JOB, precision="fp16")
+
+    def accounts(logit_gradient, scales):
+        change = {"matmul_dtypes": frozenset({"float16"}), "logit_gradient": logit_gradient}
+        return [replace(one, loss_scales=scales, evidence=replace(one.evidence, **change)) for one in healthy()]
+
+    assert effect.against_layout(job, Layout(), accounts(20.0, [1024])) == []
+    assert "never reached the gradients" in effect.against_layout(job, Layout(), accounts(0.02, [1024]))[0]
+    assert scaling.grew(job, accounts(20.0, [1024, 2048])) == []
+    assert "never grew" in scaling.grew(job, accounts(20.0, [1024, 1024]))[0]

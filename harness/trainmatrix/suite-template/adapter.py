@@ -16,7 +16,7 @@ def train(job: Job) -> Trained:
     rank = dist.get_rank()
     pytorch.seed(job, rank)
     model = pytorch.Transformer(job).to(device)
-    parallel = DistributedDataParallel(model)
+    parallel = DistributedDataParallel(model, **pytorch.ddp_settings(job))
     optimizer = pytorch.optimizer_for(job, model.parameters())
     scheduler = pytorch.schedule_for(job, optimizer)
     scaler = torch.amp.GradScaler(

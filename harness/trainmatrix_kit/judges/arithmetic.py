@@ -29,9 +29,10 @@ def against_reference(trials: Trials, job: Job, accounts: Sequence[Trained] | No
         return gaps
     findings = _findings(job, trained)
     comparison.record_worst(trials.cell, [finding.deviation for finding in findings])
-    losses = next(account.losses for account in trained if account.losses)
-    trials.cell.notes["losses"] = {"seen": list(map(comparison.finite, losses)), "reference": reference(job).losses}
     wrong = [finding for finding in findings if finding.deviation.wrong]
+    if wrong or "losses" not in trials.cell.notes:
+        seen = next(account.losses for account in trained if account.losses)
+        trials.cell.notes["losses"] = {"seen": list(map(comparison.finite, seen)), "reference": reference(job).losses}
     if not wrong:
         return []
 

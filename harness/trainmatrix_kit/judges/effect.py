@@ -9,36 +9,38 @@ from trainmatrix_kit.phrases import listed, ranks
 from trainmatrix_kit.workload import PARAMETERS
 
 _MATMUL_DTYPES = {"fp32": "float32", "tf32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-#: Shards are uneven where whole tensors or layers are dealt out, or the embeddings stay whole. This allows for
-#: that, and still tells one part in 2 from the whole and one part in 4 from one in 2.
-_UNEVENNESS = 0.2
+#: By how much a rank's share may exceed an equal one, for even and for uneven layouts. The larger still tells one
+#: part in 2 from the whole, and one part in 4 from one in 2.
+_SLACK = {False: 0.03, True: 0.2}
 
 
 def against_layout(job: Job, layout: Layout, trained: Sequence[Trained]) -> list[str]:
     """`job` must use SGD, whose state has one element for each parameter."""
     evidence = [account.evidence for account in trained]
     parameters, optimizer = [seen.parameters for seen in evidence], [seen.optimizer for seen in evidence]
+    slack = _SLACK[layout.uneven]
     lines = [
         *_precision(job, trained),
         *_world(job, layout, trained),
-        *_shares("parameters", parameters, layout.parameter_shards),
-        *_shares("optimizer state", optimizer, layout.optimizer_shards),
+        *_shares("parameters", parameters, layout.parameter_shards, slack),
+        *_shares("optimizer state", optimizer, layout.optimizer_shards, slack),
         *_place("parameters", parameters, "cpu" if layout.parameters_offloaded else job.accelerator),
         *_place("optimizer state", optimizer, "cpu" if layout.optimizer_offloaded else job.accelerator),
     ]
     if gradients := [seen.gradients for seen in evidence if seen.gradients]:
-        lines += _shares("gradients", gradients, layout.gradient_shards)
+        lines += _shares("gradients", gradients, layout.gradient_shards, slack)
     elif layout.gradient_shards > layout.parameter_shards:
         lines.append("the strategy claims to shard gradients, and the adapter observed none")
     return lines
 
 
-def summary(trained: Sequence[Trained]) -> dict[str, Any]:
+def summary(job: Job, layout: Layout, trained: Sequence[Trained]) -> dict[str, Any]:
     evidence = [account.evidence for account in trained]
 
     def shares(holdings: Sequence[Holding | None]) -> list[str]:
         return [f"{held.elements / PARAMETERS:.0%} on {listed(sorted(held.devices))}" for held in holdings if held]
 
+    offloads = layout.parameters_offloaded or layout.optimizer_offloaded
     facts = {
         "matmul dtypes": sorted(set().union(*(seen.matmul_dtypes for seen in evidence))),
         "matmul devices by rank": [listed(sorted(seen.matmul_devices)) for seen in evidence],
@@ -49,6 +51,7 @@ def summary(trained: Sequence[Trained]) -> dict[str, Any]:
         "optimizer state by rank": shares([seen.optimizer for seen in evidence]),
         "samples by rank": [len(account.samples) for account in trained],
         "loss scales": trained[0].loss_scales,
+        "offload": offloads and job.accelerator == "cpu" and "cannot be observed on CPU ranks",
     }
     return {name: value for name, value in facts.items() if value}
 
@@ -77,6 +80,9 @@ def _precision(job: Job, trained: Sequence[Trained]) -> Iterator[str]:
     if job.precision == "fp16":
         scaled = [account.loss_scales and min(account.loss_scales) > 1 for account in trained]
         yield from _grouped([None if own else "fp16 ran without loss scaling" for own in scaled])
+        largest = [account.evidence.logit_gradient for account in trained]
+        complaint = "the loss scale never reached the gradients"
+        yield from _grouped([complaint if own is not None and own <= 1 else None for own in largest])
 
 
 def _world(job: Job, layout: Layout, trained: Sequence[Trained]) -> Iterator[str]:
@@ -107,9 +113,9 @@ def _world(job: Job, layout: Layout, trained: Sequence[Trained]) -> Iterator[str
         yield f"the ranks trained on {len(shares)} different shares of the data, and not {replicas}"
 
 
-def _shares(what: str, holdings: Sequence[Holding], shards: int) -> Iterator[str]:
+def _shares(what: str, holdings: Sequence[Holding], shards: int, slack: float) -> Iterator[str]:
     shares = [held.elements / PARAMETERS for held in holdings]
-    least, most = (0.99, 1.1) if shards == 1 else (1e-9, 1 / shards + _UNEVENNESS)
+    least, most = (0.99, 1.1) if shards == 1 else (1e-9, 1 / shards + slack)
     claim = "all" if shards == 1 else f"about 1/{shards}"
     for rank, share in enumerate(shares):
         if not least <= share <= most:

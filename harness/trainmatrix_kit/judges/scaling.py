@@ -1,4 +1,4 @@
-"""Did every rank lower the loss scale at an overflow, and only then?"""
+"""Did every rank halve the loss scale at an overflow, and raise it while there was none?"""
 
 from collections.abc import Sequence
 
@@ -14,10 +14,17 @@ def around_overflow(job: Job, trained: Sequence[Trained], step: int) -> list[str
         history = f"its scales were {listed((f'{scale:g}' for scale in scales), 8)}"
         if len(scales) != job.steps:
             lines.append(f"rank {rank} returned {len(scales)} loss scales for {job.steps} steps")
-        elif not scales[step] < scales[step - 1]:
-            lines.append(f"rank {rank} did not lower the loss scale at the overflow in step {step + 1}; {history}")
+        elif scales[step] != scales[step - 1] / 2:
+            lines.append(f"rank {rank} did not halve the loss scale at the overflow in step {step + 1}; {history}")
         elif scales[-1] != scales[step]:
             lines.append(f"rank {rank} changed the loss scale after the overflow had passed; {history}")
         elif scales != trained[0].loss_scales:
             lines.append(f"rank {rank} has other loss scales than rank 0; {history}")
     return lines
+
+
+def grew(job: Job, trained: Sequence[Trained]) -> list[str]:
+    """Frameworks differ by one in how they count good steps, so this asks only that it did."""
+    if job.precision != "fp16" or all(max(account.loss_scales, default=0) > job.loss_scale for account in trained):
+        return []
+    return [f"the loss scale never grew in {job.steps} steps, with a growth interval of {job.growth_interval}"]

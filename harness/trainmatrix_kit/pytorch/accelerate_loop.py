@@ -38,11 +38,7 @@ class DataParallel:
     def settings(self) -> dict[str, Any]:
         """The arguments of `Accelerator` that select this strategy."""
         scaling = GradScalerKwargs(init_scale=self.job.loss_scale, growth_interval=self.job.growth_interval)
-        # Otherwise DDP reorders its buckets after its first step. That changes the order of its sums, so a run that
-        # resumes on more than two ranks would round differently from an unbroken one.
-        # Only the jobs that compare the two shuffle, and the others keep the default.
-        fixed_buckets = DistributedDataParallelKwargs(find_unused_parameters=self.job.shuffle)
-        return {"kwargs_handlers": [scaling, fixed_buckets]}
+        return {"kwargs_handlers": [scaling, DistributedDataParallelKwargs(**pytorch.ddp_settings(self.job))]}
 
     def watch(self, accelerator: Any, model: Any, optimizer: Any) -> None:
         """Take the objects that `prepare` returned."""

@@ -18,6 +18,10 @@ class Witness:
     matmul_dtypes: set[str] = field(default_factory=set)
     matmul_devices: set[str] = field(default_factory=set)
     samples: list[int] = field(default_factory=list)
+    logit_gradient: float | None = None
+
+    def note_logit_gradient(self, gradient: Tensor) -> None:
+        self.logit_gradient = max(self.logit_gradient or 0.0, float(gradient.abs().max()))
 
     def product(self, result: Tensor) -> Tensor:
         self.matmul_dtypes.add(str(result.dtype).removeprefix("torch."))
@@ -121,7 +125,10 @@ class Head(nn.Module):
         self.witness = witness
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.witness.product(self.out(self.norm(x)))
+        logits = self.witness.product(self.out(self.norm(x)))
+        if logits.requires_grad:
+            logits.register_hook(self.witness.note_logit_gradient)
+        return logits
 
 
 class Transformer(nn.Module):

@@ -49,6 +49,7 @@ def evidence(
     return Evidence(
         matmul_dtypes=frozenset(witness.matmul_dtypes),
         matmul_devices=frozenset(witness.matmul_devices),
+        logit_gradient=witness.logit_gradient,
         ranks=ranks,
         backend=backend,
         parameters=parameters,

@@ -48,6 +48,15 @@ def join_ranks(accelerator: str) -> torch.device:
     return device
 
 
+def ddp_settings(job: Job) -> dict[str, bool]:
+    """For DistributedDataParallel, which reorders its buckets after its first step unless it looks for unused weights.
+
+    That changes the order of its sums, so on more than two ranks a run that resumes would round differently from an
+    unbroken one. Only the jobs that compare the two shuffle, and the others keep DDP's default.
+    """
+    return {"find_unused_parameters": job.shuffle}
+
+
 def seed(job: Job, rank: int) -> None:
     torch.manual_seed(job.random_seed(rank))
 

@@ -36,6 +36,7 @@ class Toy:
             norms.append(float(np.sqrt(sum(np.square(value).sum() for value in gradients.values()))))
             if np.isfinite(norms[-1]):
                 self.update(job, state, gradients, min(1.0, (job.clip or np.inf) / norms[-1]), step.index)
+                state["scale"] *= 1 if state["taken"] % job.growth_interval else 2
             else:
                 state["scale"] /= 2
             scales.append(state["scale"])
