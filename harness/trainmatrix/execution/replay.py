@@ -55,6 +55,9 @@ class History:
         if earlier and last.outcome == Outcome.SKIPPED:
             # A retry in which nothing ran does not take back a failure.
             result.outcome, result.reason = earlier[-1].outcome, f"{earlier[-1].reason}; its retry was skipped"
+        elif last.outcome not in WENT_WRONG and (dodged := _dodged(earlier, last)):
+            attempt, check = dodged
+            result.outcome, result.reason = attempt.outcome, f"{attempt.reason}; its retry skipped {check}"
         elif earlier and last.outcome not in WENT_WRONG:
             result.outcome = Outcome.FLAKY
             result.reason = (
@@ -83,6 +86,16 @@ def replay(journal: Iterable[events.Event]) -> History | None:
     for event in rest:
         history.add(event)
     return history
+
+
+def _dodged(earlier: list[Attempt], last: Attempt) -> tuple[Attempt, str] | None:
+    """A check that went wrong and that the last attempt skipped, so that it has not been seen to pass."""
+    skipped = {check.name for check in last.checks if check.outcome == "skipped"}
+    for attempt in reversed(earlier):
+        for check in attempt.checks:
+            if check.outcome in ("failed", "error") and not check.known_issue and check.name in skipped:
+                return attempt, check.name
+    return None
 
 
 def _first_line(text: str) -> str:
