@@ -46,7 +46,9 @@ class LocalEnvironment:
         return run_in_foreground([os.environ.get("SHELL") or "sh"], self._variables(env, gpus), self.directory)
 
     def _variables(self, env: Mapping[str, str], gpus: Sequence[str]) -> dict[str, str]:
-        given = {**self.inherited, "CUDA_VISIBLE_DEVICES": ",".join(gpus), **env}
+        # Options meant for the user's own pytest would deselect checks unrecorded. --env can still give them.
+        inherited = {name: value for name, value in self.inherited.items() if name != "PYTEST_ADDOPTS"}
+        given = {**inherited, "CUDA_VISIBLE_DEVICES": ",".join(gpus), **env}
         return worker_variables(given, kit=str(_kit_folder()), bin_folder=str(self.bin_folder), path=os.defpath)
 
 
