@@ -59,3 +59,9 @@ def test_an_unknown_fault_gets_a_suggestion(project):
     ended = project.command("selftest", *project.arguments("--fault", "larg"))
     assert ended.returncode == 2
     assert "large" in ended.stdout
+
+
+def test_a_check_whose_body_never_ran_is_no_pass(project):
+    (project.folder / "suites/toy/pytest.ini").write_text("[pytest]\naddopts = --setup-only\n")
+    assert project.run("toy/ddp/fp32/1").returncode == 3
+    assert project.cells()["toy/ddp/fp32/1"]["reason"] == "every check skipped: its body never ran"

@@ -52,9 +52,9 @@ class History:
         attempts = self.attempts.get(planned.id) or [self._without_attempt(planned)]
         *earlier, last = attempts
         result = CellResult(id=planned.id, again=planned.again, earlier=earlier, **dict(last))
-        if earlier and last.outcome == Outcome.SKIPPED:
-            # A retry in which nothing ran does not take back a failure.
-            result.outcome, result.reason = earlier[-1].outcome, f"{earlier[-1].reason}; its retry was skipped"
+        if earlier and last.outcome in (Outcome.SKIPPED, Outcome.KNOWN_ISSUE):
+            # Only a pass takes back a failure.
+            result.outcome, result.reason = earlier[-1].outcome, f"{earlier[-1].reason}; its retry was {last.outcome}"
         elif last.outcome not in WENT_WRONG and (dodged := _dodged(earlier, last)):
             attempt, check = dodged
             result.outcome, result.reason = attempt.outcome, f"{attempt.reason}; its retry skipped {check}"

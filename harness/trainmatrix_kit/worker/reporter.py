@@ -61,7 +61,7 @@ class Reporter:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._report = {"outcome": "passed", "message": "", "details": "", "seconds": 0.0}
+        self._report = {"outcome": "skipped", "message": "its body never ran", "details": "", "seconds": 0.0}
         self._notes = plugin.cell_of(item.config).notes
         self._channel.send({"kind": "started", "name": self._names[item.nodeid]})
         result = yield
