@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -31,7 +32,9 @@ def fabric_for(job: Job) -> Fabric:
             settings = {"plugins": shims.CpuFSDPPrecision(precision)}
     else:
         start_method = "spawn" if job.strategy == "ddp-spawn" else "popen"
-        strategy = "auto" if job.strategy == "single" else DDPStrategy(start_method=start_method, **ddp_settings(job))
+        # One spawned Fabric serves all of a cell's jobs, so it gets the settings of those that shuffle.
+        ddp = ddp_settings(replace(job, shuffle=True) if start_method == "spawn" else job)
+        strategy = "auto" if job.strategy == "single" else DDPStrategy(start_method=start_method, **ddp)
         if shims.needs_plugin(job):
             settings = {"plugins": MixedPrecision(precision, "cpu")}
     return Fabric(accelerator=job.accelerator, devices=job.devices, strategy=strategy, **settings)
