@@ -100,6 +100,8 @@ def nodes(tmp_path_factory):
         for name, value in RAY_SETTINGS.items():
             patch.setenv(name, value)
         utils = pytest.importorskip("ray.cluster_utils", reason="Ray is not installed")
+        # Even with no dashboard and no usage statistics, Ray starts a process that asks cloud metadata addresses.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
         head = {
             "num_cpus": 0,
             "num_gpus": 0,
