@@ -85,10 +85,11 @@ def open_cluster(address: str, accelerator: str) -> Iterator[Cluster]:
             raise UsageError(f"No node of the Ray cluster at {address} has a {resource}; `ray status` shows them.")
         lines = {name: Line(node["NodeID"]) for name, node in useful.items()}
         try:
-            _require_same_trainmatrix(_answers(lines))
-            found = _answers(lines)
+            living = _without_dead(lines, {name: node["NodeID"] for name, node in useful.items()})
+            _require_same_trainmatrix(_answers(living))
+            found = _answers(living)
             yield Cluster(
-                tuple(_node(name, useful[name], lines[name], found[name], resource) for name in sorted(useful))
+                tuple(_node(name, useful[name], lines[name], found[name], resource) for name in sorted(living))
             )
         finally:
             hang_up(list(lines.values()))
@@ -97,6 +98,19 @@ def open_cluster(address: str, accelerator: str) -> Iterator[Cluster]:
 def _name(node: Mapping[str, Any], hosts: Counter[str]) -> str:
     host = node["NodeManagerHostname"]
     return host if hosts[host] == 1 else f"{host}-{node['NodeID'][:8]}"
+
+
+def _without_dead(lines: Mapping[str, Line], ids: Mapping[str, str]) -> dict[str, Line]:
+    """Ray lists a node as alive for some seconds after its death, which shows only when it fails to answer."""
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while time.monotonic() < deadline:
+        if not (silent := [line for line in lines.values() if not line.heard and not line.broken]):
+            break
+        listen(silent, 0.5)
+    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    if not (living := {name: line for name, line in lines.items() if ids[name] in alive}):
+        raise MachineryError("Every node of the Ray cluster was lost before the run began; see `ray status`.")
+    return living
 
 
 def _answers(lines: Mapping[str, Line]) -> dict[str, bytes]:
