@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.packages import write_project
 from support.runs import Project, matrix, press_ctrl_c, wait_for
 
 # A test that waits here holds its cell open for as long as the test outside needs it.
@@ -184,10 +185,8 @@ def test_both_nodes_run_cells_with_the_outcomes_of_a_local_run(pair, project):
 
 def test_local_packages_travel_and_a_failed_build_spares_the_other_suites(pair, project):
     for name in ("own", "extra"):
-        (project.folder / name).mkdir()
-        (project.folder / name / f"{name}.py").write_text(f"WORD = {name!r}")
-        (project.folder / name / "pyproject.toml").write_text(f'[project]\nname = "{name}"\nversion = "1"')
-    tests = "import own, extra\ndef test_it(): assert (own.WORD, extra.WORD) == ('own', 'extra')"
+        write_project(project.folder / name, name, name)
+    tests = "import own, extra\ndef test_it(): assert (own.VALUE, extra.VALUE) == ('own', 'extra')"
     project.suite("good", 'requirements = ["../../own"]\n' + matrix("a"), tests)
     project.suite("unsendable", 'requirements = ["./absent"]\n' + matrix("a"))
     project.suite("unbuildable", 'requirements = ["numpy<0"]\n' + matrix("a"))
