@@ -41,7 +41,8 @@ def bisect(
 
     from trainmatrix.bisect.releases import list_releases
     from trainmatrix.bisect.trials import Bisection, ask, between
-    from trainmatrix.cli.progress import Terminal, show_progress
+    from trainmatrix.cli.console import Terminal
+    from trainmatrix.cli.progress import show_progress
     from trainmatrix.execution.run import execute
     from trainmatrix.plan import Plan, plan_here
     from trainmatrix.record import Record

@@ -23,7 +23,8 @@ def build(
     import os
     import queue
 
-    from trainmatrix.cli.progress import Terminal, runtime_line, show_progress
+    from trainmatrix.cli.console import Terminal
+    from trainmatrix.cli.progress import runtime_line, show_progress
     from trainmatrix.errors import TrainmatrixError
     from trainmatrix.execution.builder import Builder, Built, News, runtime_options
     from trainmatrix.execution.executor import Building, Unavailable

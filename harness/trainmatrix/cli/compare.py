@@ -13,7 +13,7 @@ def compare(
 ) -> None:
     """Show what changed between two runs and in their stacks. Exits 1 on a regression."""
     from trainmatrix import compare as comparing
-    from trainmatrix.cli.progress import Terminal
+    from trainmatrix.cli.console import Terminal
     from trainmatrix.reports.changes import print_changes
     from trainmatrix.reports.store import read_record
 

@@ -17,7 +17,7 @@ def doctor(
 ) -> None:
     """Say whether this machine is ready for a run with these options, and what to do if not."""
     flags = dict(locals())
-    from trainmatrix.cli.progress import Terminal
+    from trainmatrix.cli.console import Terminal
     from trainmatrix.hardware import detect
     from trainmatrix.reports.terminal import say
     from trainmatrix.runtimes.diagnosis import diagnose

@@ -18,7 +18,7 @@ def merge(
 ) -> None:
     """Make one report from run folders, shards, or anybody's JUnit files."""
     from trainmatrix import merge as merging
-    from trainmatrix.cli.progress import Terminal
+    from trainmatrix.cli.console import Terminal
     from trainmatrix.reports.terminal import print_summary, say
 
     record = merging.merge(paths, out, strict=strict)

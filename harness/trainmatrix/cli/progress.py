@@ -1,7 +1,6 @@
 """A run's progress: live in a terminal, and plain lines anywhere else."""
 
 import contextlib
-import os
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -21,14 +20,6 @@ from trainmatrix.reports.text import printable
 
 _MOST_ROWS = 10
 _BUILD_LINE_SECONDS = 10.0
-
-
-class Terminal(Console):
-    """A reader that goes away, as `head` does, does not end the run or change its exit code."""
-
-    def on_broken_pipe(self) -> None:
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ def report(
     """Redraw a run's reports from its results.json, and print its summary."""
     import webbrowser
 
-    from trainmatrix.cli.progress import Terminal
+    from trainmatrix.cli.console import Terminal
     from trainmatrix.errors import UsageError
     from trainmatrix.execution.folders import LATEST
     from trainmatrix.reports import draw_reports, store

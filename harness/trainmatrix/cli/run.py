@@ -39,7 +39,8 @@ def run(
 ) -> None:
     """Build what is missing, run the cells, and write the reports."""
     flags = {name: value for name, value in locals().items() if name not in ("resume", "failed")}
-    from trainmatrix.cli.progress import Terminal, show_progress
+    from trainmatrix.cli.console import Terminal
+    from trainmatrix.cli.progress import show_progress
     from trainmatrix.cluster import open_site
     from trainmatrix.execution.local import open_local
     from trainmatrix.execution.run import execute

@@ -38,7 +38,8 @@ def selftest(
     flags = {name: value for name, value in locals().items() if name not in ("faults", "all_checks")}
     from dataclasses import replace
 
-    from trainmatrix.cli.progress import Terminal, show_progress
+    from trainmatrix.cli.console import Terminal
+    from trainmatrix.cli.progress import show_progress
     from trainmatrix.execution.run import execute
     from trainmatrix.plan import plan_here
     from trainmatrix.reports.terminal import say
