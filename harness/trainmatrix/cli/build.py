@@ -26,24 +26,23 @@ def build(
     from trainmatrix.cli.console import Terminal
     from trainmatrix.cli.progress import runtime_line, show_progress
     from trainmatrix.errors import TrainmatrixError
-    from trainmatrix.execution.builder import Builder, Built, News, runtime_options
+    from trainmatrix.execution.builder import Builder, BuildNews, Built, runtime_for
     from trainmatrix.execution.executor import Building, Unavailable
     from trainmatrix.execution.folders import new_run_name
     from trainmatrix.execution.signals import catch_interruptions
     from trainmatrix.plan import plan_here
     from trainmatrix.reports.terminal import say
-    from trainmatrix.runtimes import open_runtime
     from trainmatrix.secrets import Masker
     from trainmatrix.settings import load_settings
 
     settings = load_settings(patterns=names or ["*"], shard="1/1", **flags)
     plan, console = plan_here(settings), Terminal()
     masker = Masker(settings.env, os.environ, settings.overrides)
-    inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[BuildNews] = queue.SimpleQueue()
     left, failures = len(plan.suites), []
     with (
         catch_interruptions() as interruption,
-        open_runtime(settings.runtime, runtime_options(settings, plan.hardware, new_run_name())) as opened,
+        runtime_for(settings, plan.hardware, new_run_name()) as opened,
         show_progress(console) as progress,
         contextlib.closing(Builder(opened, list(plan.suites.values()), inbox.put)),
     ):

@@ -28,11 +28,10 @@ def shell(
     import sys
     import time
 
-    from trainmatrix.execution.builder import runtime_options
+    from trainmatrix.execution.builder import runtime_for
     from trainmatrix.execution.folders import new_run_name
     from trainmatrix.execution.leases import open_leases
     from trainmatrix.plan import plan_here
-    from trainmatrix.runtimes import open_runtime
     from trainmatrix.settings import load_settings
 
     def tell(line: str) -> None:
@@ -46,7 +45,7 @@ def shell(
     choices = [gpu.uuid for gpu in plan.hardware.eligible(planned.cell.devices, planned.capability)]
     count = min(planned.cell.devices, len(choices))
     with (
-        open_runtime(settings.runtime, runtime_options(settings, plan.hardware, new_run_name())) as opened,
+        runtime_for(settings, plan.hardware, new_run_name()) as opened,
         open_leases() as leases,
     ):
         environment = opened.prepare(plan.suites[planned.cell.suite].needs, tell)

@@ -14,12 +14,11 @@ from pathlib import Path
 from trainmatrix.cluster.orders import Close, Open, Order, Probe, Report, fingerprint
 from trainmatrix.cluster.parcels import unpack
 from trainmatrix.errors import TrainmatrixError
-from trainmatrix.execution.builder import runtime_options
+from trainmatrix.execution.builder import runtime_for
 from trainmatrix.execution.executor import Job, Unavailable
 from trainmatrix.execution.local import open_local
 from trainmatrix.execution.signals import catch_interruptions
 from trainmatrix.hardware import Hardware, detect
-from trainmatrix.runtimes import open_runtime
 
 _POLL_SECONDS = 0.05
 # Ray's seats are the limit, and the node's own scheduler must not add another.
@@ -57,7 +56,7 @@ class _Guest(threading.Thread):
 
 def _probe(order: Probe, hardware: Hardware) -> str | TrainmatrixError:
     try:
-        with open_runtime(order.settings.runtime, runtime_options(order.settings, hardware, order.run)) as runtime:
+        with runtime_for(order.settings, hardware, order.run) as runtime:
             return runtime.name
     except TrainmatrixError as error:
         return error

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
 from trainmatrix.errors import BuildError
 from trainmatrix.execution.executor import Building, Unavailable
 from trainmatrix.hardware import Hardware
+from trainmatrix.runtimes import open_runtime
 from trainmatrix.runtimes.base import Environment, Runtime, RuntimeOptions
 from trainmatrix.settings import Settings
 from trainmatrix.suites import Suite
@@ -21,11 +23,11 @@ class Built:
     environment: Environment
 
 
-News = Building | Built | Unavailable | Exception
+BuildNews = Building | Built | Unavailable | Exception
 
 
-def runtime_options(settings: Settings, hardware: Hardware, run: str) -> RuntimeOptions:
-    return RuntimeOptions(
+def runtime_for(settings: Settings, hardware: Hardware, run: str) -> AbstractContextManager[Runtime]:
+    options = RuntimeOptions(
         run=run,
         accelerator=hardware.accelerator,
         overrides=settings.overrides,
@@ -33,10 +35,11 @@ def runtime_options(settings: Settings, hardware: Hardware, run: str) -> Runtime
         cuda=settings.cuda,
         driver=hardware.driver,
     )
+    return open_runtime(settings.runtime, options)
 
 
 class Builder:
-    def __init__(self, runtime: Runtime, suites: Sequence[Suite], tell: Callable[[News], None]) -> None:
+    def __init__(self, runtime: Runtime, suites: Sequence[Suite], tell: Callable[[BuildNews], None]) -> None:
         """`tell` is called from another thread. An exception is the last thing that it is told."""
         self._runtime, self._tell = runtime, tell
         self._cancelled = threading.Event()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from trainmatrix.errors import BuildError
 from trainmatrix.execution import workers
-from trainmatrix.execution.builder import Builder, Built, News, runtime_options
+from trainmatrix.execution.builder import Builder, BuildNews, Built, runtime_for
 from trainmatrix.execution.client import Client, Ended, Said
 from trainmatrix.execution.executor import (
     Heard,
@@ -28,13 +28,15 @@ from trainmatrix.execution.scheduler import Capacity, Leases, Placement, Schedul
 from trainmatrix.execution.workers import Worker
 from trainmatrix.plan import Plan
 from trainmatrix.record import SuiteStack
-from trainmatrix.runtimes import open_runtime
 from trainmatrix.runtimes.base import Environment, Runtime
 from trainmatrix.settings import Settings
 from trainmatrix_kit import protocol
 
 _STOP_SECONDS = 4.5
 _START_ATTEMPTS = 3
+
+# What the builder's and the workers' threads post to the executor's.
+_Mail = BuildNews | tuple[Client, Said]
 
 
 class _Group(NamedTuple):
@@ -47,7 +49,7 @@ class _Group(NamedTuple):
 def open_local(settings: Settings, plan: Plan, run: str, *, keep_warm: bool = False) -> Iterator["LocalExecutor"]:
     """`keep_warm` keeps a worker when its suite has run dry, for a node that is sent its jobs one by one."""
     with (
-        open_runtime(settings.runtime, runtime_options(settings, plan.hardware, run)) as runtime,
+        runtime_for(settings, plan.hardware, run) as runtime,
         open_leases() as leases,
         contextlib.closing(LocalExecutor(settings, plan, runtime, leases, keep_warm)) as executor,
     ):
@@ -62,7 +64,7 @@ class LocalExecutor:
         self._settings, self._plan, self._runtime = settings, plan, runtime
         self._scheduler = Scheduler(Capacity.of(plan.hardware, settings.jobs), leases)
         # Bounded, so that workers wait for the host rather than fill its memory with logs.
-        self._inbox: queue.Queue[News | tuple[Client, Said]] = queue.Queue(16)
+        self._inbox: queue.Queue[_Mail] = queue.Queue(16)
         self._outbox: deque[Message] = deque()
         self._waiting: dict[int, Job] = {}
         self._notes: dict[int, str] = {}
@@ -103,7 +105,7 @@ class LocalExecutor:
         for client in self._workers:
             client.join(deadline - time.monotonic())
 
-    def _post(self, item: News | tuple[Client, Said]) -> None:
+    def _post(self, item: _Mail) -> None:
         while not self._closed:
             with contextlib.suppress(queue.Full):
                 return self._inbox.put(item, timeout=0.05)
@@ -174,7 +176,7 @@ class LocalExecutor:
                 worker.stuck = True
                 worker.retire()
 
-    def _receive(self, item: News | tuple[Client, Said]) -> None:
+    def _receive(self, item: _Mail) -> None:
         match item:
             case Exception():
                 raise item
