@@ -24,6 +24,7 @@ class Outcome(StrEnum):
 WENT_WRONG = frozenset({Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT})
 
 CheckOutcome = Literal["passed", "failed", "error", "skipped"]
+CHECK_WENT_WRONG = ("failed", "error")
 
 
 class Measure(BaseModel):

@@ -145,9 +145,8 @@ class ClusterExecutor:
                 self._free.append(self._seated.pop(message.ticket).seat)
             case Heard(said) if said["kind"] == "done":
                 self._free.append(self._seated.pop(said["ticket"]).seat)
-            case Heard(said) if said["kind"] == "check":
-                wrong = any(report["outcome"] not in ("passed", "skipped") for report in said["reports"])
-                self._seated[said["ticket"]].failing |= wrong
+            case Heard(said) if message.is_failure:
+                self._seated[said["ticket"]].failing = True
         self._outbox.append(message)
 
     def _announce(self, seated: _Seated) -> None:

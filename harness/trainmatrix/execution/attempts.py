@@ -10,7 +10,8 @@ from trainmatrix.execution.commands import read_command
 from trainmatrix.execution.executor import Lost, Started
 from trainmatrix.execution.folders import RunFolder
 from trainmatrix.plan import PlannedCell
-from trainmatrix.record import Attempt, Check, Outcome
+from trainmatrix.record import CHECK_WENT_WRONG, Attempt, Check, Outcome
+from trainmatrix.rules import Rule
 from trainmatrix.secrets import Masker
 from trainmatrix_kit import protocol
 
@@ -39,12 +40,14 @@ class OpenAttempt:
     def add_check(self, name: str, reports: Sequence[protocol.RankReport], packages: Mapping[str, str]) -> Check:
         reports = [self._masked(report) for report in reports]
         check = verdicts.merge_ranks(self._masker.value(name), reports, self._planned.ranks)
-        if check.outcome in ("failed", "error"):
-            rules = [rule for rule in self._planned.known_issues if rule.fits(packages)]
-            check.known_issue = verdicts.known_issue(check, reports, rules)
+        if check.outcome in CHECK_WENT_WRONG:
+            check.known_issue = verdicts.known_issue(check, reports, self._known_issues(packages))
         self._shims |= dict.fromkeys(str(shim) for report in reports for shim in report["notes"].get("shims", ()))
         self._checks.append(check)
         return check
+
+    def _known_issues(self, packages: Mapping[str, str]) -> list[Rule]:
+        return [rule for rule in self._planned.known_issues if rule.fits(packages)]
 
     def _masked(self, report: protocol.RankReport) -> protocol.RankReport:
         """Only what a test wrote: a password of "pass" must not change an outcome."""
@@ -75,8 +78,7 @@ class OpenAttempt:
                 status, reason = "crashed", problem + (f"; last output: {self._last_words}" if self._last_words else "")
         attempt = self._conclude(status, reason, done["stacks"])
         if attempt.outcome not in (Outcome.CRASHED, Outcome.TIMED_OUT):
-            rules = [rule for rule in self._planned.known_issues if rule.fits(packages)]
-            attempt.notes += verdicts.issues_gone(self._checks, rules)
+            attempt.notes += verdicts.issues_gone(self._checks, self._known_issues(packages))
         return attempt, late
 
     def lose(self, lost: Lost) -> Attempt:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from trainmatrix.errors import UsageError
+from trainmatrix.record import CHECK_WENT_WRONG
 from trainmatrix.reports.junit_reader import read_checks
 from trainmatrix.rules import check_matches
 from trainmatrix_kit.protocol import RankReport
@@ -29,7 +30,7 @@ def read_command(
             continue
         if not checks:
             problems.append(f"{exited}, and its JUnit file has no test case")
-        elif code and not any(check.outcome in ("failed", "error") for check in checks):
+        elif code and not any(check.outcome in CHECK_WENT_WRONG for check in checks):
             problems.append(f"{exited}, though no test case failed")
         uses: Counter[str] = Counter()
         for check in checks:

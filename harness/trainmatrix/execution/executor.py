@@ -98,6 +98,12 @@ class Heard:
 
     message: protocol.CheckEnded | protocol.File | protocol.Done
 
+    @property
+    def is_failure(self) -> bool:
+        """Whether a check went wrong on some rank. Beginning its job afresh would wipe that out."""
+        said = self.message
+        return said["kind"] == "check" and any(one["outcome"] not in ("passed", "skipped") for one in said["reports"])
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Lost:

@@ -201,14 +201,13 @@ class LocalExecutor:
         if said["kind"] == "ready":
             self._greet(worker, said)
         elif (ticket := said["ticket"]) in worker.jobs:
-            self._outbox.append(Heard(said))
+            heard = Heard(said)
+            self._outbox.append(heard)
             if said["kind"] == "done":
                 worker.release(ticket)
                 self._scheduler.finish(ticket)
                 self._notes.pop(ticket, None)
-            elif said["kind"] == "check" and any(
-                one["outcome"] not in ("passed", "skipped") for one in said["reports"]
-            ):
+            elif heard.is_failure:
                 worker.failing.add(ticket)
 
     def _greet(self, worker: Worker, ready: protocol.Ready) -> None:

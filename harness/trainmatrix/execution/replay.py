@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from trainmatrix.execution import events
-from trainmatrix.record import WENT_WRONG, Attempt, CellResult, Check, Outcome, Record
+from trainmatrix.record import CHECK_WENT_WRONG, WENT_WRONG, Attempt, CellResult, Check, Outcome, Record
 
 
 class History:
@@ -93,7 +93,7 @@ def _dodged(earlier: list[Attempt], last: Attempt) -> tuple[Attempt, str] | None
     skipped = {check.name for check in last.checks if check.outcome == "skipped"}
     for attempt in reversed(earlier):
         for check in attempt.checks:
-            if check.outcome in ("failed", "error") and not check.known_issue and check.name in skipped:
+            if check.outcome in CHECK_WENT_WRONG and not check.known_issue and check.name in skipped:
                 return attempt, check.name
     return None
 

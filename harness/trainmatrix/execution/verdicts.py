@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from trainmatrix.record import Check, CheckOutcome, Losses, Measure, Outcome
+from trainmatrix.record import CHECK_WENT_WRONG, Check, CheckOutcome, Losses, Measure, Outcome
 from trainmatrix.rules import Rule, check_matches
 from trainmatrix_kit.protocol import RankReport
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_WRONG = ("failed", "error")
 
 
 class Verdict(NamedTuple):
@@ -44,12 +43,12 @@ def _judge_ranks(reports: Sequence[RankReport], ranks: int) -> tuple[CheckOutcom
         return [one["rank"] for one in reports if one["outcome"] in outcomes]
 
     passed, skipped, stopped = having("passed"), having("skipped"), having("stopped")
-    if wrong := [one for one in reports if one["outcome"] in _WRONG]:
+    if wrong := [one for one in reports if one["outcome"] in CHECK_WENT_WRONG]:
         cause, message = wrong[0], wrong[0]["message"]
         alike = len(wrong) == ranks and all(one["message"] == message for one in wrong)
         if not alike and not message.startswith(f"rank {cause['rank']} "):
             message = f"rank {cause['rank']}: {message}"
-        blamed = sorted(having(*_WRONG)) if alike else having(*_WRONG)
+        blamed = sorted(having(*CHECK_WENT_WRONG)) if alike else having(*CHECK_WENT_WRONG)
         return "failed" if cause["outcome"] == "failed" else "error", message, blamed
     if silent := sorted(set(range(ranks)) - {one["rank"] for one in reports}):
         return "error", f"{_ranks(silent)} reported nothing", silent
@@ -104,9 +103,9 @@ def _evidence(reports: Sequence[RankReport]) -> dict[str, Any]:
 
 def known_issue(check: Check, reports: Sequence[RankReport], rules: Sequence[Rule]) -> str | None:
     """The issue that explains how a check failed on every rank that failed it."""
-    if check.outcome not in _WRONG:
+    if check.outcome not in CHECK_WENT_WRONG:
         return None
-    messages = [one["message"] for one in reports if one["outcome"] in _WRONG] or [check.message]
+    messages = [one["message"] for one in reports if one["outcome"] in CHECK_WENT_WRONG] or [check.message]
     for rule in rules:
         if check_matches(check.name, rule.checks) and all(re.search(rule.message or "", text) for text in messages):
             extras = [rule.link, rule.reproducer and f"reproducer: {rule.reproducer}"]
@@ -130,7 +129,7 @@ def judge_cell(status: str, reason: str, checks: Sequence[Check]) -> Verdict:
     stopped: Mapping[str, Outcome] = {"crashed": Outcome.CRASHED, "timed-out": Outcome.TIMED_OUT}
     if status in stopped:
         return Verdict(stopped[status], reason or status)
-    wrong = [check for check in checks if check.outcome in _WRONG]
+    wrong = [check for check in checks if check.outcome in CHECK_WENT_WRONG]
     if new := [check for check in wrong if not check.known_issue]:
         first_line = next(iter(new[0].message.strip().splitlines()), new[0].outcome)[:500]
         more = f" (and {len(new) - 1} more)" if len(new) > 1 else ""
