@@ -100,13 +100,18 @@ def _name(node: Mapping[str, Any], hosts: Counter[str]) -> str:
     return host if hosts[host] == 1 else f"{host}-{node['NodeID'][:8]}"
 
 
-def _without_dead(lines: Mapping[str, Line], ids: Mapping[str, str]) -> dict[str, Line]:
-    """Ray lists a node as alive for some seconds after its death, which shows only when it fails to answer."""
+def _wait_for(lines: Mapping[str, Line]) -> None:
+    """Until each has a frame to read or is broken, or the time is up."""
     deadline = time.monotonic() + _ANSWER_SECONDS
     while time.monotonic() < deadline:
         if not (silent := [line for line in lines.values() if not line.heard and not line.broken]):
-            break
+            return
         listen(silent, 0.5)
+
+
+def _without_dead(lines: Mapping[str, Line], ids: Mapping[str, str]) -> dict[str, Line]:
+    """Ray lists a node as alive for some seconds after its death, which shows only when it fails to answer."""
+    _wait_for(lines)
     alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
     if not (living := {name: line for name, line in lines.items() if ids[name] in alive}):
         raise MachineryError("Every node of the Ray cluster was lost before the run began; see `ray status`.")
@@ -115,14 +120,13 @@ def _without_dead(lines: Mapping[str, Line], ids: Mapping[str, str]) -> dict[str
 
 def _answers(lines: Mapping[str, Line]) -> dict[str, bytes]:
     """The next frame from each."""
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while silent := [name for name, line in lines.items() if not line.heard]:
-        for name in silent:
-            if why := lines[name].broken:
-                raise MachineryError(f"Cannot use node {name}: {why}. Every node needs trainmatrix in Ray's Python.")
-        if time.monotonic() > deadline:
-            raise MachineryError(f"Node {silent[0]} did not answer in {_ANSWER_SECONDS:.0f} s; see `ray status`.")
-        listen([lines[name] for name in silent], 0.5)
+    _wait_for(lines)
+    for name, line in lines.items():
+        if line.heard:
+            continue
+        if why := line.broken:
+            raise MachineryError(f"Cannot use node {name}: {why}. Every node needs trainmatrix in Ray's Python.")
+        raise MachineryError(f"Node {name} did not answer in {_ANSWER_SECONDS:.0f} s; see `ray status`.")
     return {name: line.heard.popleft() for name, line in lines.items()}
 
 
