@@ -65,17 +65,16 @@ def clean(
 
 def _old_runs(results: Path, before: float, *, keep_latest: bool) -> Iterator["Leftover"]:
     """A run is a folder with a name of this tool's making and a journal. One that was renamed is meant to be kept."""
-    import re
     from functools import partial
 
     from trainmatrix.execution import journal
-    from trainmatrix.execution.folders import LATEST
+    from trainmatrix.execution.folders import LATEST, is_run_name
     from trainmatrix.runtimes.leftovers import Leftover, remove_folder
 
     latest = results / LATEST
     for folder in sorted(results.iterdir()) if results.is_dir() else ():
         file = folder / journal.FILE
-        if folder.is_symlink() or not re.fullmatch(r"\d{8}-\d{6}-[0-9a-f]{6}", folder.name) or not file.is_file():
+        if folder.is_symlink() or not is_run_name(folder.name) or not file.is_file():
             continue
         is_latest = latest.is_symlink() and latest.resolve() == folder.resolve()
         if file.stat().st_mtime < before and not journal.is_live(folder) and not (is_latest and keep_latest):

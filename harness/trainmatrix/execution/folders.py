@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ def writing(path: Path) -> Iterator[None]:
 def new_run_name() -> str:
     """Sorts by time, and differs between runs that start in the same second."""
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
+
+
+def is_run_name(name: str) -> bool:
+    return re.fullmatch(r"\d{8}-\d{6}-[0-9a-f]{6}", name) is not None
 
 
 @dataclass(frozen=True)

@@ -54,12 +54,9 @@ def execute(
                 for watcher in watchers:
                     watcher(news)
 
+            unfinished = [cell for cell in start.cells if cell.id not in history.finished]
             for watcher in watchers:
-                watcher(
-                    start.model_copy(
-                        update={"cells": [cell for cell in start.cells if cell.id not in history.finished]}
-                    )
-                )
+                watcher(start.model_copy(update={"cells": unfinished}))
             session = Session(
                 plan=plan,
                 history=history,
