@@ -1,11 +1,14 @@
 """Keeping secrets out of everything that a run writes or prints."""
 
+import contextlib
 import html
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
+
+from trainmatrix.errors import TrainmatrixError
 
 MASK = "***"
 
@@ -59,6 +62,15 @@ class Masker:
             text = _URL_CREDENTIALS.sub(lambda found: found[0] if found[0] == "git" else MASK, text)
             text = _URL_PARAMETER.sub(rf"\1{MASK}", text)
         return text
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        """Masks the message of an error on its way to the user."""
+        try:
+            yield
+        except TrainmatrixError as error:
+            error.args = (self.text(str(error)),)
+            raise
 
     def data(self, data: bytes) -> bytes:
         return self.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")

@@ -11,6 +11,7 @@ from typing import Any
 
 from trainmatrix.errors import UsageError
 from trainmatrix.rules import ACCELERATORS
+from trainmatrix.secrets import Masker
 from trainmatrix.tables import Table, read_toml
 
 RUNTIMES = ("auto", "docker", "venv", "current")
@@ -42,6 +43,9 @@ class Settings:
     shard: tuple[int, int] | None = None
     strict: bool = False
     ray: str | None = None
+
+    def masker(self) -> Masker:
+        return Masker(self.env, os.environ, self.overrides)
 
 
 class _Flags(Table):

@@ -1,5 +1,12 @@
+import contextlib
+
 import pytest
 
+from support.runs import write_suite
+from trainmatrix.cli.shell import shell
+from trainmatrix.errors import BuildError
+from trainmatrix.execution import builder
+from trainmatrix.runtimes.tools import ToolFailedError
 from trainmatrix.secrets import Masker, is_secret
 
 
@@ -40,3 +47,17 @@ def test_a_value_is_hidden_in_each_spelling_and_other_bytes_stay():
 def test_the_pieces_of_a_value_that_pytest_shortened_are_hidden():
     masker = Masker({"TOKEN": "hf_ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"}, {})
     assert masker.text("assert 'hf_ABCDEFGHI...XYZ0123456789' == 'x'") == "assert '***...***' == 'x'"
+
+
+def test_a_shell_masks_what_its_build_prints_and_raises(tmp_path, monkeypatch, capsys):
+    class Leaky:
+        def prepare(self, needs, progress):
+            progress("fetching https://me:hunter2hunter2@host/lib")
+            raise ToolFailedError("installing", ["hunter2hunter2 was refused"])
+
+    monkeypatch.setattr(builder, "open_runtime", lambda *_: contextlib.nullcontext(Leaky()))
+    suite = write_suite(tmp_path / "s", "[matrix]")
+    with pytest.raises(BuildError) as caught:
+        shell("s", suites=[suite], accelerator="cpu", overrides=["git+https://me:hunter2hunter2@host/lib"])
+    assert str(caught.value).endswith("*** was refused")
+    assert capsys.readouterr().err == "fetching https://***@host/lib\n"

@@ -20,27 +20,25 @@ def build(
     """Build the suites' images or environments, and run nothing."""
     flags = {name: value for name, value in locals().items() if name != "names"}
     import contextlib
-    import os
     import queue
 
     from trainmatrix.cli.console import Terminal
     from trainmatrix.cli.progress import runtime_line, show_progress
-    from trainmatrix.errors import TrainmatrixError
     from trainmatrix.execution.builder import Builder, BuildNews, Built, runtime_for
     from trainmatrix.execution.executor import Building, Unavailable
     from trainmatrix.execution.folders import new_run_name
     from trainmatrix.execution.signals import catch_interruptions
     from trainmatrix.plan import plan_here
     from trainmatrix.reports.terminal import say
-    from trainmatrix.secrets import Masker
     from trainmatrix.settings import load_settings
 
     settings = load_settings(patterns=names or ["*"], shard="1/1", **flags)
     plan, console = plan_here(settings), Terminal()
-    masker = Masker(settings.env, os.environ, settings.overrides)
+    masker = settings.masker()
     inbox: queue.SimpleQueue[BuildNews] = queue.SimpleQueue()
     left, failures = len(plan.suites), []
     with (
+        masker.errors(),
         catch_interruptions() as interruption,
         runtime_for(settings, plan.hardware, new_run_name()) as opened,
         show_progress(console) as progress,
@@ -60,8 +58,6 @@ def build(
                     say(console, f"{suite}: {environment.name} {'was built' if environment.built else 'is up to date'}")
                 case Unavailable():
                     failures.append(f"{news.suite} could not be built: {news.reason}")
-                case TrainmatrixError():
-                    raise type(news)(masker.text(str(news)))
                 case _:
                     raise news
     if interruption.requested:

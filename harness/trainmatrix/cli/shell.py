@@ -34,17 +34,19 @@ def shell(
     from trainmatrix.plan import plan_here
     from trainmatrix.settings import load_settings
 
-    def tell(line: str) -> None:
-        print(line, file=sys.stderr)
-
     settings = load_settings(patterns=[cell], shard="1/1", quick=False, **flags)
-    plan = plan_here(settings)
+    plan, masker = plan_here(settings), settings.masker()
+
+    def tell(line: str) -> None:
+        print(masker.text(line), file=sys.stderr)
+
     planned = _only_cell(plan, cell)
     if not planned.runs:
         tell(f"A run would leave this cell {planned.outcome}: {planned.reason}")
     choices = [gpu.uuid for gpu in plan.hardware.eligible(planned.cell.devices, planned.capability)]
     count = min(planned.cell.devices, len(choices))
     with (
+        masker.errors(),
         runtime_for(settings, plan.hardware, new_run_name()) as opened,
         open_leases() as leases,
     ):

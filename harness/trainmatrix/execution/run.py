@@ -1,12 +1,11 @@
 """Settings and a plan in, a record out."""
 
 import contextlib
-import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trainmatrix.errors import MachineryError, TrainmatrixError
+from trainmatrix.errors import MachineryError
 from trainmatrix.execution import events, journal
 from trainmatrix.execution.durations import load_durations, save_durations
 from trainmatrix.execution.executor import Building, Notice, OpenExecutor
@@ -20,7 +19,6 @@ from trainmatrix.execution.signals import catch_interruptions
 from trainmatrix.plan import Plan
 from trainmatrix.record import Record
 from trainmatrix.reports import write_reports
-from trainmatrix.secrets import Masker
 from trainmatrix.settings import Settings
 
 Watcher = Callable[[News], None]
@@ -41,10 +39,10 @@ def execute(
     begun, ends in the record. `resume` is the folder of a run to finish, and `latest` says whether the link of that
     name moves to this run. For variables or checks of a single cell, or one cell many times, see `PlannedCell`.
     """
-    masker = Masker(settings.env, os.environ, settings.overrides)
+    masker = settings.masker()
     folder = RunFolder(resume or settings.results / new_run_name())
     with catch_interruptions() as interruption, contextlib.ExitStack() as whole_run:
-        with _masking_errors(masker), open_executor(settings, plan, folder.path.name) as executor:
+        with masker.errors(), open_executor(settings, plan, folder.path.name) as executor:
             start = describe_run(folder.path.name, settings, plan, executor, masker)
             log, history = _reopen(folder, start, whole_run) if resume else _begin(folder, start, latest, whole_run)
 
@@ -74,14 +72,6 @@ def execute(
         write_reports(record, folder.path)
         save_durations(plan, record)
     return record
-
-
-@contextlib.contextmanager
-def _masking_errors(masker: Masker) -> Iterator[None]:
-    try:
-        yield
-    except TrainmatrixError as error:
-        raise type(error)(masker.text(str(error))) from None
 
 
 def _begin(
