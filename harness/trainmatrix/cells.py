@@ -1,5 +1,6 @@
 """Cell names, and the patterns that select them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -89,7 +90,7 @@ def _why_not(pattern: Pattern, cells: Sequence[Cell]) -> str:
             if any(cell.parts[later] == (precision_name(part) if later == 2 else part) for cell in cells):
                 return f"{missing} Did you mean {'/'.join([*pattern.parts[:axis], *'*' * (later - axis), part])!r}?"
         whole = [
-            "/".join([*pattern.parts[:axis], value, *pattern.parts[axis + 1 :]]).rstrip("/*")
+            re.sub(r"(/\*)+$", "", "/".join([*pattern.parts[:axis], value, *pattern.parts[axis + 1 :]]))
             for value in nearest(part, values)
         ]
         return f"{missing} Did you mean {' or '.join(whole)}?" if whole else f"{missing} {suggest(part, values)}"

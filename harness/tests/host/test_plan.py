@@ -42,6 +42,7 @@ def test_patterns_take_globs_aliases_and_any_case():
     [
         ("troch", "Did you mean torch?"),
         ("torch/fsdp/bf16/2", "Did you mean torch/fsdp2/bf16/2?"),
+        ("troch/fsdp*", "Did you mean torch/fsdp*?"),
         ("bf16", "Did you mean '*/*/bf16'?"),
         ("*/*/*/3", "no device count '3'. Choose from 1, 2, 8."),
         ("a/b/c/d/e", "not a pattern"),
