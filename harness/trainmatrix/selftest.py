@@ -72,7 +72,7 @@ def choose(plan: Plan, names: Sequence[str], *, all_checks: bool) -> list[Planti
     faults = [(suite.name, fault) for suite in plan.suites.values() for fault in read_faults(suite)]
     known = [fault.name for _, fault in faults]
     for name in names:
-        if name not in known:
+        if known and name not in known:
             raise UsageError(f"There is no fault {name!r}. {suggest(name, known)}")
     plantings = [
         Planting(fault, _planted(planned, fault, all_checks))
