@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import traceback
 
 from trainmatrix.cli.app import app
 from trainmatrix.errors import MachineryError, TrainmatrixError
@@ -21,6 +22,9 @@ def main() -> None:
         _leave(str(error), MachineryError.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception:
+        # Python would exit with 1, which says that a cell failed.
+        _leave(f"trainmatrix itself failed.\n{traceback.format_exc().rstrip()}", MachineryError.exit_code)
 
 
 def _leave(message: str, exit_code: int) -> None:

@@ -124,3 +124,9 @@ def test_a_reader_that_goes_away_does_not_stop_the_run(project):
     run.stdout = None
     assert project.finish(run).returncode == 0
     assert project.outcomes() == {"s/good/fp32/1": "passed"}
+
+
+def test_a_bug_in_trainmatrix_is_not_taken_for_a_failed_cell():
+    broken = "from trainmatrix import __main__, settings; settings.load_settings = None; __main__.main()"
+    done = subprocess.run([COMMAND[0], "-c", broken, "plan"], capture_output=True, text=True, check=False)
+    assert (done.returncode, "TypeError" in done.stderr) == (3, True)
