@@ -95,7 +95,7 @@ def test_resume_refuses_what_would_not_belong_together(tmp_path):
         project.env["PYTHONPATH"] = str(packages)
         run = begin(project, "--env", "HF_TOKEN=hf_0123456789")
         run.terminate()
-        project.finish(run)
+        assert f"`trainmatrix run --resume --results {project.results}`" in project.finish(run).stdout
         before = project.record()
 
         def refusal(*extra):

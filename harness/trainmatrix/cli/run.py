@@ -1,5 +1,6 @@
 """`trainmatrix run`"""
 
+import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +63,8 @@ def run(
     print_summary(record, console)
     say(console, f"report: {settings.results / record.run / 'report.html'}")
     if record.interrupted:
-        say(console, "The run was interrupted; `trainmatrix run --resume` finishes it.")
+        where = f" --results {shlex.quote(str(results))}" if results else ""
+        say(console, f"The run was interrupted; `trainmatrix run --resume{where}` finishes it.")
     raise typer.Exit(record.exit_code())
 
 
