@@ -156,6 +156,7 @@ class Record(BaseModel):
     cells: list[CellResult]
 
     def exit_code(self) -> int:
+        """A cell that went wrong outranks a failure of the machinery: CI may well retry a 3, and must not lose a 1."""
         outcomes = {cell.outcome for cell in self.cells}
         if self.interrupted:
             return 130

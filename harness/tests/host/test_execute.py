@@ -141,6 +141,12 @@ def test_a_failed_build_leaves_the_other_suite_running_and_resume_tries_it_again
     assert (len(ran), record.problems, record.exit_code()) == (2, [], 0)
 
 
+@pytest.mark.parametrize("machinery", ["fatal", "unbuilt"])
+def test_a_failed_cell_outranks_a_failure_of_the_machinery_and_both_are_recorded(tmp_path, machinery):
+    record, _ = play(tmp_path, ["failed", machinery])
+    assert (record.exit_code(), len(record.problems)) == (1, 1)
+
+
 def test_one_cell_may_run_as_several_variants(tmp_path):
     def twice(plan):
         return replace(plan, cells=tuple(replace(plan.cells[0], variant=name) for name in "xy"))
