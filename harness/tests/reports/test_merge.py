@@ -11,7 +11,7 @@ from support.records import cell, record
 from support.reporting import command, shared
 from trainmatrix.execution import events, journal
 from trainmatrix.merge import merge
-from trainmatrix.record import Outcome, Shard, Stack, SuiteStack
+from trainmatrix.record import Machine, Outcome, Shard, Stack, SuiteStack
 from trainmatrix.reports import write_reports
 from trainmatrix.reports.store import read_record
 
@@ -79,6 +79,45 @@ def test_a_missing_shard_is_named_and_its_cells_did_not_run(tmp_path, out):
     assert ended.code == 3 and "shard 2/3 is missing" in ended.output
     assert [each.id for each in read_record(out).cells if each.outcome == Outcome.NOT_RUN] == PLAN[1::3]
     assert etree.parse(out / "junit.xml").getroot().get("errors") == "2"
+
+
+def stack_of_s(**fields):
+    return {"stack": Stack(suites={"s": SuiteStack(**{"packages": {"torch": "2.1", "numpy": "2"}} | fields)})}
+
+
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [
+        ({"seed": 7}, "--seed: 0 in 1/3 and 3/3; 7 in 2/3"),
+        ({"accelerator": "cuda"}, "--accelerator: cpu in 1/3 and 3/3; cuda in 2/3"),
+        ({"runtime": "docker"}, "--runtime"),
+        ({"version": "9"}, "trainmatrix's version"),
+        ({"overrides": ["./fix"]}, "--with: absent in 1/3 and 3/3; ./fix in 2/3"),
+        ({"env": {"NCCL_P2P_DISABLE": "1"}}, "--env"),
+        (stack_of_s(sources="b"), "the test sources of s"),
+        (stack_of_s(packages={"torch": "2.2", "numpy": "2"}), "of s: torch==2.1 in 1/3 and 3/3; torch==2.2 in 2/3"),
+    ],
+)
+def test_shards_that_tested_different_things_do_not_add_up_to_a_pass(tmp_path, out, odd, words):
+    usual = stack_of_s(sources="a")
+    merged = merge([shard(tmp_path, 3, **usual), shard(tmp_path, 2, **usual | odd), shard(tmp_path, 1, **usual)], out)
+    [problem] = merged.problems
+    assert merged.exit_code() == 3 and words in problem
+    assert [each.outcome for each in merged.cells] == [Outcome.PASSED] * len(PLAN)
+
+
+def test_shards_may_differ_in_their_machines_and_in_the_suites_that_they_ran(tmp_path, out):
+    for index, fields in enumerate([{"image_digest": "a"}, {"image_digest": "b"}, {"packages": {}}], 1):
+        stack = stack_of_s(sources="a", **fields)["stack"]
+        stack.machines = [Machine(name=f"box-{index}", driver=str(index))]
+        shard(tmp_path, index, stack=stack)
+    assert merge([tmp_path], out).exit_code() == 0
+
+
+def test_each_seed_needs_a_whole_set_of_shards(tmp_path, out):
+    folders = [shard(tmp_path / str(seed), index, seed=seed) for seed in (1, 2) for index in (1, 2, 3)]
+    assert merge(folders, out).exit_code() == 0
+    assert merge(folders[:-1], out).exit_code() == 3
 
 
 def test_a_killed_run_is_read_from_its_journal(tmp_path, out):

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from trainmatrix import __version__
 from trainmatrix.merge.inputs import Inputs, Source
 from trainmatrix.merge.junit import UNKNOWN
-from trainmatrix.record import Attempt, CellResult, Machine, Outcome, Record, Shard, Stack, SuiteStack
+from trainmatrix.merge.shards import account_for_shards
+from trainmatrix.record import Attempt, CellResult, Machine, Outcome, Record, Stack, SuiteStack
 from trainmatrix.reports.text import plural, some
 
 # Of two results for one cell, the one that stands: a failure before a pass, and any result before none.
@@ -20,7 +21,9 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
     sources = inputs.sources
     runs = [source.record for source in sources if source.folder is not None]
     cells = _cells(sources)
-    problems = inputs.problems + _account_for_shards(sources, cells)
+    of_shards, not_run = account_for_shards(runs, cells)
+    cells |= {cell.id: cell for cell in not_run}
+    problems = inputs.problems + of_shards
     problems += [f"the run in {source.name} was interrupted" for source in sources if source.record.interrupted]
     stack, notes = _stack(sources)
     planned = dict.fromkeys(name for run in runs if run.shard for name in run.shard.cells if name in cells)
@@ -72,30 +75,6 @@ def _standing(results: list[tuple[Source, CellResult]]) -> CellResult:
 
 def _attempt(cell: CellResult) -> Attempt:
     return Attempt(**{name: getattr(cell, name) for name in Attempt.model_fields})
-
-
-def _account_for_shards(sources: Sequence[Source], cells: dict[str, CellResult]) -> list[str]:
-    """Names each shard that is missing, and adds the cells that nobody ran."""
-    plans: dict[tuple[str, int], list[Shard]] = defaultdict(list)
-    for source in sources:
-        if shard := source.record.shard:
-            plans[shard.plan, shard.count].append(shard)
-    problems = []
-    for (plan, count), shards in plans.items():
-        present = {shard.index for shard in shards}
-        missing = [f"{index}/{count}" for index in range(1, min(count, 100_000) + 1) if index not in present]
-        lost = [name for name in shards[0].cells if name not in cells]
-        if missing:
-            reason = (
-                f"shard {missing[0]} is missing" if len(missing) == 1 else f"shards {some(missing, 20)} are missing"
-            )
-        elif lost:
-            reason = f"no shard holds {some(lost)}"
-        else:
-            continue
-        problems.append(reason + (f" from plan {plan}; the shards are of different plans" if len(plans) > 1 else ""))
-        cells |= {name: CellResult(id=name, outcome=Outcome.NOT_RUN, reason=reason) for name in lost}
-    return problems
 
 
 def _stack(sources: Sequence[Source]) -> tuple[Stack, list[str]]:

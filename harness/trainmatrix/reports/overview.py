@@ -55,7 +55,7 @@ def verdict(record: Record) -> str:
     if found[Outcome.NOT_RUN]:
         return f"Incomplete: {found[Outcome.NOT_RUN]:,} of {total} did not run"
     if record.problems:
-        return f"Incomplete: {plural(len(record.problems), 'problem')} kept results out of this report"
+        return f"Incomplete: {plural(len(record.problems), 'problem')} left the result in doubt"
     return "Nothing was proved: no cell passed"
 
 
