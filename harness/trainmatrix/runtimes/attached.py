@@ -69,8 +69,7 @@ class AttachedWorker:
             raise MachineryError("the Docker engine stopped answering while a container ran")
         if code == 128 + signal.SIGKILL:
             return "killed for memory" if self._out_of_memory else "killed by SIGKILL"
-        # The init process reports a signal as a shell does.
-        return describe_exit(128 - code if 128 < code < 128 + signal.NSIG else code)
+        return describe_exit(code)
 
     def stop(self) -> None:
         if not self._gone.is_set():

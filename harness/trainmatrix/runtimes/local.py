@@ -1,7 +1,6 @@
 """Workers and shells that run directly on this machine."""
 
 import os
-import signal
 import subprocess
 import threading
 import time
@@ -103,10 +102,7 @@ class LocalWorker:
     def ending(self) -> str:
         self._reaper.join(GRACE_SECONDS)
         code = self._process.returncode
-        if code is None:
-            return "it closed its output"
-        # The worker's guard reports a signal to the process under it as a shell does.
-        return describe_exit(128 - code if 128 < code < 128 + signal.NSIG else code)
+        return "it closed its output" if code is None else describe_exit(code)
 
     def stop(self) -> None:
         assert self._process.stdin

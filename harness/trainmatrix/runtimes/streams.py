@@ -23,7 +23,9 @@ def worker_variables(given: Mapping[str, str], *, kit: str, bin_folder: str, pat
 
 
 def describe_exit(code: int) -> str:
-    """`code` as subprocess gives it: negative for a signal."""
+    """A signal is negative from subprocess, and past 128 from the worker's guard or a container's init process."""
+    if 128 < code < 128 + signal.NSIG:
+        code = 128 - code
     if code >= 0:
         return f"exit code {code}"
     if code == -signal.SIGKILL:

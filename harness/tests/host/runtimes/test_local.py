@@ -50,6 +50,13 @@ def test_stop_ends_a_worker_that_ignores_everything(tmp_path):
     assert is_gone(daemon)
 
 
+@pytest.mark.parametrize("code", ["raise SystemExit(128 + 15)", "import os; os.kill(os.getpid(), 15)"])
+def test_a_signal_is_named_however_it_is_reported(tmp_path, code):
+    with start(code, tmp_path) as worker:
+        assert list(worker.lines()) == []
+        assert worker.ending() == "killed by SIGTERM"
+
+
 def test_it_has_its_own_session_and_only_the_end_of_its_log_is_kept(tmp_path):
     code = "import os, sys; print(os.getsid(0) == os.getpid()); sys.exit('x' * 10**6 + 'end')"
     with start(code, tmp_path) as worker:
