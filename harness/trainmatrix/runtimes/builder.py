@@ -8,15 +8,12 @@ import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from docker.errors import ImageNotFound
 
 from trainmatrix.errors import BuildError, MachineryError
 from trainmatrix.runtimes.base import Progress, RuntimeOptions
 from trainmatrix.runtimes.cache import building, digest, using
 from trainmatrix.runtimes.cuda import cuda_release, default_base_image, driver_problem
-from trainmatrix.runtimes.engine import IMAGE_LABEL, Engine, asking
+from trainmatrix.runtimes.engine import IMAGE_LABEL, Engine, image_variables, inspect_image
 from trainmatrix.runtimes.images import significant_lines
 from trainmatrix.runtimes.network import Network, find_network
 from trainmatrix.runtimes.recipes import Recipe, Recipes
@@ -72,47 +69,41 @@ class Builder:
         if not self._options.base_image:
             self._check_driver(cuda_release(self._options.cuda))
         with self._pulling:
-            found = self._inspect(self._base)
+            found = inspect_image(self._engine, self._base)
             if found is None and self._base not in self._failures:
                 try:
                     self._tools.run(f"pulling the base image {self._base}", ["docker", "pull", self._base], progress)
                 except ToolFailedError as error:
                     self._failures[self._base] = BuildError(f"{error}\n  Name another one with --base-image.")
-                found = self._inspect(self._base)
+                found = inspect_image(self._engine, self._base)
         if found is None:
             raise self._failures.get(self._base) or BuildError(f"the base image {self._base} is gone")
-        self._check_driver(_variables(found).get("CUDA_VERSION"))
+        self._check_driver(image_variables(found).get("CUDA_VERSION"))
         return found["Id"]
 
     def _check_driver(self, cuda: str | None) -> None:
         if self._options.accelerator == "cuda" and (why := driver_problem(self._options.driver, cuda)):
             raise MachineryError(f"the image {self._base} {why}; upgrade the driver, or choose an older --cuda")
 
-    def _inspect(self, name: str) -> dict[str, Any] | None:
-        with asking(f"look up the image {name}"):
-            try:
-                return self._engine.api.inspect_image(name)  # type: ignore[no-untyped-call]
-            except ImageNotFound:
-                return None
-
     def _ensure(self, tag: str, parent: str, recipe: Recipe | None, progress: Progress) -> BuiltImage:
         self._held.enter_context(using(tag))
-        found, built = self._inspect(tag), False
+        found, built = inspect_image(self._engine, tag), False
         if found is None:
             with building(tag, progress, self._tools.cancelled):
                 if tag in self._failures:
                     raise self._failures[tag]
-                if built := self._inspect(tag) is None:
+                if built := inspect_image(self._engine, tag) is None:
                     try:
                         self._build(tag, parent, recipe, progress)
                     except BuildError as error:
-                        self._inspect(parent)  # an engine that has gone is the machinery's failure, not this image's
+                        # Raises if the engine has gone, which is the machinery's failure and not this image's.
+                        inspect_image(self._engine, parent)
                         self._failures[tag] = error
                         raise
-                found = self._inspect(tag)
+                found = inspect_image(self._engine, tag)
         if found is None:
             raise BuildError(f"{tag} was built, but the engine does not have it; is DOCKER_HOST the same engine?")
-        return BuiltImage(tag=tag, id=found["Id"], path=_variables(found).get("PATH", os.defpath), built=built)
+        return BuiltImage(tag=tag, id=found["Id"], path=image_variables(found).get("PATH", os.defpath), built=built)
 
     def _build(self, tag: str, parent: str, recipe: Recipe | None, progress: Progress) -> None:
         progress(f"building {tag}")
@@ -149,7 +140,3 @@ def _secrets(network: Network) -> tuple[list[str], dict[str, str]]:
             quoted = f"src={path}".replace('"', '""')  # the flag is a line of CSV
             flags += ["--secret", f'id={name},"{quoted}"']
     return flags, variables
-
-
-def _variables(image: dict[str, Any]) -> dict[str, str]:
-    return dict(entry.partition("=")[::2] for entry in (image.get("Config") or {}).get("Env") or ())

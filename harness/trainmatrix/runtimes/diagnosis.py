@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from docker.errors import ImageNotFound
-
 from trainmatrix.hardware import Hardware
 from trainmatrix.resources import IMAGES
 from trainmatrix.runtimes.cache import cache_root
 from trainmatrix.runtimes.container import shared_memory
 from trainmatrix.runtimes.cuda import cuda_of_lock, cuda_release, default_base_image, driver_problem
-from trainmatrix.runtimes.engine import Engine, NoEngineError, asking, connect
+from trainmatrix.runtimes.engine import Engine, NoEngineError, connect, image_variables, inspect_image
 from trainmatrix.runtimes.images import image_names, load_image
 from trainmatrix.settings import Settings
 
@@ -49,7 +47,7 @@ def diagnose(settings: Settings, hardware: Hardware) -> Iterator[Finding]:
                 yield Finding("engine", "warning", f"{seen}, so runs use uv environments", fix)
     yield _gpus(settings, hardware)
     if hardware.gpus:
-        yield from _locks(hardware)
+        yield from _locks(settings, hardware)
     if engine:
         yield _buildx()
         yield from _base_image(engine, settings, hardware)
@@ -75,7 +73,7 @@ def _gpus(settings: Settings, hardware: Hardware) -> Finding:
     return Finding("GPUs", "warning", f"none ({hardware.why_no_gpu}), so cells run on CPU ranks", fix)
 
 
-def _locks(hardware: Hardware) -> Iterator[Finding]:
+def _locks(settings: Settings, hardware: Hardware) -> Iterator[Finding]:
     images = [load_image(IMAGES, name) for name in image_names(IMAGES)]
     for cuda in sorted({cuda for image in images if (cuda := cuda_of_lock(image.lock()))}):
         if why := driver_problem(hardware.driver, cuda):
@@ -85,7 +83,7 @@ def _locks(hardware: Hardware) -> Iterator[Finding]:
             yield Finding("driver", "ok", f"{hardware.driver} can run the locked packages' CUDA {cuda}")
     for image in images:
         if image.cuda and not os.environ.get(image.cuda.index_variable):
-            fix = f"set {image.cuda.index_variable} to {image.cuda.hint(cuda_release(None))}"
+            fix = f"set {image.cuda.index_variable} to {image.cuda.hint(cuda_release(settings.cuda))}"
             yield Finding(f"{image.name} on CUDA", "warning", "its GPU build has an index of its own", fix)
 
 
@@ -103,15 +101,11 @@ def _buildx() -> Finding:
 def _base_image(engine: Engine, settings: Settings, hardware: Hardware) -> Iterator[Finding]:
     cuda = None if settings.base_image else cuda_release(settings.cuda)
     name = settings.base_image or default_base_image(cuda_release(settings.cuda))
-    with asking(f"look up the image {name}"):
-        try:
-            entries = engine.api.inspect_image(name)["Config"].get("Env") or ()  # type: ignore[no-untyped-call]
-            cuda = next((entry.partition("=")[2] for entry in entries if entry.startswith("CUDA_VERSION=")), cuda)
-            yield Finding("base image", "ok", name)
-        except ImageNotFound:
-            yield Finding(
-                "base image", "warning", f"the first run will pull {name}", "to build on another: --base-image"
-            )
+    if found := inspect_image(engine, name):
+        cuda = image_variables(found).get("CUDA_VERSION", cuda)
+        yield Finding("base image", "ok", name)
+    else:
+        yield Finding("base image", "warning", f"the first run will pull {name}", "to build on another: --base-image")
     if hardware.gpus and (why := driver_problem(hardware.driver, cuda)):
         yield Finding("driver", "problem", f"{name} {why}", "upgrade the driver, or choose an older --cuda")
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import docker
 import psutil
-from docker.errors import APIError, DockerException
+from docker.errors import APIError, DockerException, ImageNotFound
 
 from trainmatrix.errors import MachineryError
 from trainmatrix.runtimes.tools import without_credentials
@@ -75,6 +76,18 @@ def asking(what: str) -> Iterator[None]:
         raise MachineryError(f"the Docker engine could not {what}: {reason}") from error
     except (DockerException, OSError) as error:
         raise MachineryError(f"the Docker engine stopped answering, and could not {what}") from error
+
+
+def inspect_image(engine: Engine, name: str) -> dict[str, Any] | None:
+    with asking(f"look up the image {name}"):
+        try:
+            return engine.api.inspect_image(name)  # type: ignore[no-untyped-call]
+        except ImageNotFound:
+            return None
+
+
+def image_variables(image: dict[str, Any]) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in (image.get("Config") or {}).get("Env") or ())
 
 
 def owner() -> str:

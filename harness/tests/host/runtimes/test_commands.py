@@ -36,6 +36,13 @@ def test_doctor_holds_the_driver_against_the_locks(driver, verdict):
     }
 
 
+def test_doctor_names_the_index_for_the_cuda_that_was_asked_for(monkeypatch):
+    monkeypatch.delenv("TRAINMATRIX_PADDLE_INDEX", raising=False)
+    hardware = Hardware(accelerator="cuda", gpus=(Gpu(uuid="GPU-a", name="A100"),), driver="580.65.06")
+    fixes = {each.subject: each.fix for each in diagnose(Settings(runtime="venv", cuda="12.9"), hardware)}
+    assert fixes["paddle on CUDA"].endswith("cu129/")
+
+
 @pytest.mark.parametrize("runtime", ["current", pytest.param("docker", marks=pytest.mark.docker)])
 def test_a_shell_has_the_cells_variables_runs_its_checks_and_passes_its_exit_code_on(tmp_path, runtime):
     with Project(tmp_path, runtime) as project:
