@@ -1,6 +1,5 @@
 """The folders of images/: what each holds, and which other it is built on."""
 
-import difflib
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from packaging.utils import canonicalize_name
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trainmatrix.errors import BuildError
+from trainmatrix.suggestions import suggest
 
 BASE = "base"
 REQUIREMENTS = "requirements.in"
@@ -64,9 +64,7 @@ def image_names(root: Path) -> list[str]:
 def load_image(root: Path, name: str, children: tuple[str, ...] = ()) -> Image:
     known = image_names(root)
     if name not in known:
-        nearest = difflib.get_close_matches(name, known, n=1)
-        advice = f"did you mean {nearest[0]!r}?" if nearest else f"there are {', '.join(known)}"
-        raise BuildError(f"there is no image {name!r}; {advice}")
+        raise BuildError(f"there is no image {name!r}. {suggest(name, known)}")
     if name in children:
         raise BuildError(f"the image {name} is its own ancestor: {' -> '.join([*children, name])}")
     path = root / name / "image.toml"

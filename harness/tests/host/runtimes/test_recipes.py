@@ -114,7 +114,7 @@ def test_a_git_url_is_taken_apart(tmp_path):
 
 
 def test_a_mistyped_image_gets_a_suggestion(images):
-    with pytest.raises(BuildError, match="did you mean 'models'"):
+    with pytest.raises(BuildError, match="Did you mean models"):
         recipe(images, image="model")
 
 
