@@ -1,6 +1,5 @@
 """Anybody's JUnit XML, read as checks. Only test cases count: the totals in a header are often wrong."""
 
-import codecs
 import math
 import re
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from lxml import etree
 from trainmatrix.errors import UsageError
 from trainmatrix.record import Check, CheckOutcome
 from trainmatrix.reports.text import clip, first_line
+from trainmatrix.reports.xml_text import xml_text
 
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 100
@@ -24,19 +24,6 @@ _STATUSES: dict[str, CheckOutcome] = {
     **dict.fromkeys(["fail", "failed", "failure"], "failed"),
     **dict.fromkeys(["notrun", "disabled", "skip", "skipped", "suppressed", "ignored", "pending"], "skipped"),
 }
-_WIDE = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (b"<\0", "utf-16-le"),
-    (b"\0<", "utf-16-be"),
-]
-_DECLARED = re.compile(rb"\s*<\?xml[^>]{0,200}?encoding\s*=\s*[\"']([\w.-]+)")
-_DECLARATION = re.compile(r"\A\s*(<\?xml\s[^>]*>)?")
-_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-_FORBIDDEN_REFERENCE = re.compile(r"&#(?:x0*(?:[0-8bcef]|1[0-9a-f])|0*(?:[0-8]|1[124-9]|2\d|3[01]));", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)
@@ -72,17 +59,12 @@ def hidden_failures(suite: JUnitSuite, name: str) -> str:
 def read_suites(data: bytes, name: str) -> list[JUnitSuite]:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB for a JUnit file")
-    text = _decode(data)
-    if not text.strip():
-        raise UsageError(f"{name} is empty")
-    if not text.lstrip().startswith("<"):
-        raise UsageError(f"{name} is not XML: it starts with {first_line(text, 40)!r}")
+    text = xml_text(data, name)
     reader = _Reader(name)
     # huge_tree admits more than 10 MB of output in one element. The size, depth and entity limits are ours.
     parser = etree.XMLPullParser(
         ("start", "end"), resolve_entities=False, load_dtd=False, no_network=True, huge_tree=True, remove_comments=True
     )
-    _refuse_entities(text, name)
     try:
         for start in range(0, len(text), _CHUNK):
             parser.feed(text[start : start + _CHUNK].encode())
@@ -99,48 +81,18 @@ def read_suites(data: bytes, name: str) -> list[JUnitSuite]:
     return reader.suites
 
 
-def _decode(data: bytes) -> str:
-    """The bytes decide the encoding: a file that PowerShell saved as UTF-16 still declares UTF-8."""
-    encoding = next((encoding for mark, encoding in _WIDE if data.startswith(mark)), None)
-    if encoding is None:
-        declared = found[1].decode().lower() if (found := _DECLARED.match(data)) else "utf-8"
-        encoding = "utf-8" if declared.startswith(("utf", "ucs", "unicode")) else declared
-    try:
-        text = data.decode(encoding, errors="replace")
-    except (LookupError, UnicodeError):
-        text = data.decode(errors="replace")
-    # The declaration goes and its lines stay, so that errors give the right line.
-    text = _DECLARATION.sub(lambda found: "\n" * found[0].count("\n"), text, count=1)
-    # Runners write what a test printed, colour codes included, although XML forbids it.
-    text = re.sub(r"(?:\x1b|&#27;|&#x1[bB];)\[[0-9;]*[mK]", "", text)
-    return _FORBIDDEN_REFERENCE.sub("\ufffd", _FORBIDDEN.sub("\ufffd", text))
-
-
-def _refuse_entities(text: str, name: str) -> None:
-    """libxml2 expands internal entities in attributes whatever it is told, so the parser must never see one."""
-    position = 0
-    while (position := text.find("<", position)) >= 0:
-        if text.startswith("<!DOCTYPE", position):
-            if not re.compile(r"""<!DOCTYPE(?:[^\["'>]|"[^"]*"|'[^']*')*+>""").match(text, position):
-                raise UsageError(f"{name} declares entities in a DOCTYPE, which JUnit never needs: remove it")
-            return
-        end = "-->" if text.startswith("<!--", position) else "?>" if text.startswith("<?", position) else None
-        if end is None or (position := text.find(end, position + len(end) * 2 - 2)) < 0:
-            return
-
-
 class _Reader:
     """Turns each test case into a check as it ends and then drops it, so that no tree of the file is ever held."""
 
     def __init__(self, name: str) -> None:
         self.suites: list[JUnitSuite] = []
-        self.depth = 0
+        self._depth = 0
         self._name = name
         self._open: list[JUnitSuite] = []
 
     def start(self, element: etree._Element) -> None:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
             raise UsageError(f"{self._name} is nested deeper than the limit of {MAX_DEPTH} elements")
         tag = _tag(element)
         if tag in ("testsuite", "testsuites"):
@@ -150,7 +102,7 @@ class _Reader:
             raise UsageError(f"{self._name} is not JUnit: its root is <{tag}>, not <testsuites> or <testsuite>")
 
     def end(self, element: etree._Element) -> None:
-        self.depth -= 1
+        self._depth -= 1
         tag, suite = _tag(element), self._open[-1]
         if tag == "testcase":
             self._add(suite, element)
