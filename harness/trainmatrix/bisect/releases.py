@@ -50,10 +50,10 @@ def _finder(environ: Mapping[str, str]) -> Iterator[PackageFinder]:
     known, uv = {**network.variables, **environ}, _uv_settings(environ)
 
     def given(*names: str) -> list[str]:
+        """The words of these variables, less the `name=` that uv takes before a URL."""
         return [re.sub(r"^[\w.-]+=", "", word) for name in names for word in known.get(name, "").split()]
 
-    default = [re.sub(r"^[\w.-]+=", "", environ.get("UV_INDEX_URL", ""))] if "UV_DEFAULT_INDEX" not in environ else []
-    default = [*filter(None, default), *given("UV_DEFAULT_INDEX", "PIP_INDEX_URL")][:1]
+    default = given("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")[:1]
     extra = given("UV_INDEX", "UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL")
     links = [
         *filter(None, known.get("UV_FIND_LINKS", "").split(",")),

@@ -38,10 +38,14 @@ def grids(cells: Iterable[CellResult]) -> list[Grid]:
         if at := point(cell.id):
             suites[at.suite][at.strategy][at.precision, at.devices] = cell
     return [
-        Grid(suite=suite, rows=dict(rows), columns=in_order(column for row in rows.values() for column in row))
+        Grid(suite=suite, rows=dict(rows), columns=_in_order(column for row in rows.values() for column in row))
         for suite, rows in suites.items()
     ]
 
 
-def in_order(columns: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+def off_grid(cells: Iterable[CellResult]) -> list[CellResult]:
+    return [cell for cell in cells if point(cell.id) is None]
+
+
+def _in_order(columns: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
     return sorted(set(columns), key=lambda column: (_PRECISIONS.get(column[0], len(_PRECISIONS)), column))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from trainmatrix.record import Record
 from trainmatrix.reports import overview
 from trainmatrix.reports.attribution import attribute
-from trainmatrix.reports.grid import grids, point
+from trainmatrix.reports.grid import grids, off_grid
 from trainmatrix.reports.stacks import facts
 from trainmatrix.reports.text import first_line, first_lines, plural, some
 
@@ -84,7 +84,7 @@ def _matrix(record: Record) -> Iterator[str]:
             marks = (overview.MARKS[row[column].outcome] if column in row else "" for column in grid.columns)
             rows.append([text(strategy), *marks])
         yield _table(rows)
-    others = [cell for cell in record.cells if point(cell.id) is None]
+    others = off_grid(record.cells)
     for start in range(0, len(others), 500):
         rows = [[text(cell.id), cell.outcome.value, str(len(cell.checks))] for cell in others[start : start + 500]]
         yield _table([["suite", "outcome", "checks"], ["---", "---", "--:"], *rows])

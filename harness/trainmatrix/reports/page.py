@@ -19,7 +19,7 @@ from pydantic_core import to_json
 from trainmatrix.record import WENT_WRONG, Attempt, CellResult, Outcome, Record
 from trainmatrix.reports import overview, stacks
 from trainmatrix.reports.attribution import attribute
-from trainmatrix.reports.grid import grids, point
+from trainmatrix.reports.grid import grids, off_grid
 from trainmatrix.reports.store import read_log
 from trainmatrix.reports.text import clip, first_line, plural, printable
 
@@ -59,7 +59,7 @@ def render(record: Record, folder: Path) -> str:
         marks=overview.MARKS,
         attribution=attribution,
         grids=grids(record.cells),
-        others=[cell for cell in record.cells if point(cell.id) is None],
+        others=off_grid(record.cells),
         remarks=overview.remarks(record),
         facts=stacks.by_part(record),
         style=Markup(style),

@@ -13,4 +13,5 @@ def render() -> str:
     for name, keys in _ALWAYS.items():
         (schema if name == "Record" else schema["$defs"][name])["required"] += keys
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "trainmatrix results.json"}
+    # The header's keys come first, and its title replaces pydantic's.
     return json.dumps(header | schema | header, indent=2) + "\n"

@@ -8,7 +8,7 @@ from rich.text import Text
 from trainmatrix.record import Outcome, Record
 from trainmatrix.reports import github, overview
 from trainmatrix.reports.attribution import attribute
-from trainmatrix.reports.grid import Grid, grids, point
+from trainmatrix.reports.grid import Grid, grids, off_grid
 from trainmatrix.reports.text import clip, first_line, first_lines, plural, printable, some
 
 _MOST_FAILURES = 200
@@ -30,8 +30,12 @@ _ASCII = {Outcome.PASSED: ".", Outcome.FAILED: "F", Outcome.UNSUPPORTED: "-"}
 
 def say(console: Console, text: str = "", style: str = "") -> None:
     """Print text that may have come from a test: never as markup, as terminal codes or as a workflow command."""
-    text = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    text = _encodable(printable(text), console)
     console.print(Text(github.defuse(text) if github.in_actions() else text, style), soft_wrap=True)
+
+
+def _encodable(text: str, console: Console) -> str:
+    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def print_summary(record: Record, console: Console) -> None:
@@ -51,7 +55,7 @@ def print_summary(record: Record, console: Console) -> None:
     if github.in_actions():
         for line in github.annotations(record):
             # Past rich, whose colour codes would keep the runner from seeing the command.
-            console.file.write(line.encode(console.encoding, "backslashreplace").decode(console.encoding) + "\n")
+            console.file.write(_encodable(line, console) + "\n")
         console.file.flush()
 
 
@@ -70,7 +74,7 @@ def _print_matrix(record: Record, console: Console) -> None:
     if found:
         present = [outcome for outcome, count in overview.counts(record).items() if count]
         say(console, "\n" + "  ".join(f"{marks[outcome]} {outcome}" for outcome in present), "dim")
-    if others := [cell for cell in record.cells if point(cell.id) is None]:
+    if others := off_grid(record.cells):
         say(console)
         for cell in others[:_MOST_OTHERS]:
             say(console, f"{cell.outcome:<11} {cell.id} ({plural(len(cell.checks), 'check')})", STYLES[cell.outcome])
@@ -90,9 +94,9 @@ def _print_grid(grid: Grid, width: int, marks: dict[Outcome, str], console: Cons
     say(console, top, "bold")
     say(console, second, "dim")
     for strategy, row in grid.rows.items():
-        line = Text(
-            github.defuse("  " + first_line(strategy).encode(console.encoding, "replace").decode(console.encoding))
-        )
+        # An escape in place of one character would push the row's marks out of their columns.
+        name = first_line(strategy).encode(console.encoding, "replace").decode(console.encoding)
+        line = Text(github.defuse(f"  {name}"))
         for column in grid.columns:
             if cell := row.get(column):
                 line.append(" " * (starts[column] - len(line)))
