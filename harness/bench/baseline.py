@@ -1,6 +1,6 @@
 """What teams write by hand: a container for each cell, with torchrun and pytest inside.
 
-It gets the same image, bytecode, mounts, thread settings and checks as trainmatrix's own cells.
+It gets the same image, bytecode, mounts, thread settings, scheduling policy and checks as trainmatrix's own cells.
 """
 
 import subprocess
@@ -73,6 +73,6 @@ def _run_cell(environment: DockerEnvironment, suite: Suite, planned: PlannedCell
         "TRAINMATRIX_SCRATCH": "/tmp/scratch",
     }
     try:
-        return read_checks(in_container(environment, ["sh", "-c", _SCRIPT], env), planned.id)
+        return read_checks(in_container(environment, ["chrt", "--batch", "0", "sh", "-c", _SCRIPT], env), planned.id)
     except UsageError as error:
         return [Check(name="launch", outcome="error", message=str(error))]

@@ -32,6 +32,17 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def finish_turns() -> None:
+    """Keep a thread that wakes from taking the core of one that runs, in this process and all that it starts.
+
+    gloo's socket thread spins on a lock that the sending thread holds. If it has pushed that thread off its core, it
+    spins for a whole time slice, and with more ranks than cores that is most of what a collective costs.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def fork(child: Callable[[], int]) -> int:
     """Run `child` in a new process, which exits with what it returns and never comes back to the caller's code."""
     _flush()

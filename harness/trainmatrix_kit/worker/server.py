@@ -31,6 +31,7 @@ def serve(requests: int, home: Path) -> int:
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     processes.adopt_orphans()
+    processes.finish_turns()
     variables.prepare_worker(home)
     _Server(requests, replies, home).run()
     return 0
