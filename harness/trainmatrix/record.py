@@ -143,6 +143,7 @@ class Record(BaseModel):
     started: datetime | None = None
     seconds: float = 0.0
     seed: int = 0
+    keyword: str | None = Field(default=None, description="What -k was given.")
     strict: bool = False
     interrupted: bool = False
     shard: Shard | None = None

@@ -91,6 +91,7 @@ def stack_of_s(**fields):
         ({"seed": 7}, "--seed: 0 in 1/3 and 3/3; 7 in 2/3"),
         ({"accelerator": "cuda"}, "--accelerator: cpu in 1/3 and 3/3; cuda in 2/3"),
         ({"runtime": "docker"}, "--runtime"),
+        ({"keyword": "resume"}, "-k: absent in 1/3 and 3/3; resume in 2/3"),
         ({"version": "9"}, "trainmatrix's version"),
         ({"overrides": ["./fix"]}, "--with: absent in 1/3 and 3/3; ./fix in 2/3"),
         ({"env": {"NCCL_P2P_DISABLE": "1"}}, "--env"),

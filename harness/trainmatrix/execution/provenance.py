@@ -18,7 +18,6 @@ from trainmatrix.secrets import Masker
 from trainmatrix.settings import Settings
 
 _GENERATED = ("__pycache__", "build", "node_modules")
-_LARGEST_READ = 16 * 2**20
 
 
 def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, masker: Masker) -> events.RunStarted:
@@ -36,6 +35,7 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
         version=__version__,
         started=datetime.now(UTC),
         seed=settings.seed,
+        keyword=settings.keyword,
         strict=settings.strict,
         shard=shard,
         overrides=masker.value(settings.overrides),
@@ -96,9 +96,9 @@ def _digest(folder: Path, results: Path, salt: str = "") -> str:
         for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
             with contextlib.suppress(OSError):
                 if path.is_file():
-                    status = path.stat()
-                    digest.update(os.fsencode(f"{path.relative_to(folder)}\0{status.st_size}\0"))
-                    digest.update(path.read_bytes() if status.st_size <= _LARGEST_READ else b"%d" % status.st_mtime_ns)
+                    digest.update(os.fsencode(f"{path.relative_to(folder)}\0"))
+                    with path.open("rb") as file:
+                        digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]
 
 

@@ -38,6 +38,7 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
         started=min((run.started for run in runs if run.started), key=lambda time: time.timestamp(), default=None),
         seconds=sum(source.record.seconds for source in sources),
         seed=seeds[0] if seeds else 0,
+        keyword=_joined(run.keyword for run in runs if run.keyword) or None,
         strict=strict or any(run.strict for run in runs),
         overrides=list(dict.fromkeys(requirement for run in runs for requirement in run.overrides)),
         env={name: _joined(each.env[name] for each in runs if name in each.env) for run in runs for name in run.env},

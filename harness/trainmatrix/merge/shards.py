@@ -58,6 +58,7 @@ def _conditions(record: Record) -> dict[str, list[str]]:
         "--runtime": [record.runtime],
         "--accelerator": [record.accelerator],
         "--seed": [str(record.seed)],
+        "-k": [record.keyword] if record.keyword else [],
         "--with": record.overrides,
         "--env": [f"{name}={value}" for name, value in record.env.items()],
     }
