@@ -1,6 +1,7 @@
 """Writes the generated pages: `nox -s docs -- [RUN...]`.
 
-Each run that is given adds what passed in it to support.json, from which the support table is drawn.
+Each run that is given adds what passed in it to support.json, and takes out what went wrong.
+The support table is drawn from that file.
 """
 
 import json
@@ -54,8 +55,8 @@ def support_page() -> Iterator[str]:
     plan = make_plan(Settings(), suites, detect("cpu"))
     yield from (HEADER, "# What has run where", "")
     yield "`CPU 1 2 4` means that the cells with those device counts have passed on CPU ranks, and `GPU` the same on"
-    yield "CUDA. A count in brackets has run and ended as a known issue. `written` means that the code is there and has"
-    yield "never passed anywhere. The table is drawn from real runs: `nox -s docs -- results/latest` adds one."
+    yield "CUDA. A count in brackets has run and ended as a known issue. `written` means that the code is there and"
+    yield "passes nowhere yet. The table is drawn from real runs: `nox -s docs -- results/latest` adds one."
     for suite in suites:
         cells = [planned for planned in plan.cells if planned.cell.suite == suite.name]
         yield from ("", f"## {suite.name}", "", _row("strategy", *suite.precisions))
@@ -106,7 +107,9 @@ def add_runs(runs: Sequence[Path]) -> None:
     for run in runs:
         record = Record.model_validate_json((run / "results.json").read_bytes())
         for cell in record.cells:
-            if cell.outcome in (Outcome.PASSED, Outcome.KNOWN_ISSUE):
+            if cell.outcome in (Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT):
+                seen["cells"].get(record.accelerator, {}).pop(cell.id, None)
+            elif cell.outcome in (Outcome.PASSED, Outcome.KNOWN_ISSUE):
                 seen["cells"].setdefault(record.accelerator, {})[cell.id] = cell.outcome
                 suite = cell.id.partition("/")[0]
                 seen["shims"][suite] = sorted({*seen["shims"].get(suite, []), *cell.shims})

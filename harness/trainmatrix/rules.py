@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from trainmatrix.cells import AXES, PRECISIONS, Cell, Pattern, is_glob
@@ -25,13 +24,6 @@ _EFFECTS = {
 RULE_KEYS = tuple(
     dict.fromkeys(["cells", "accelerator", *(key for own, rest in _EFFECTS.items() for key in own + rest)])
 )
-
-
-def check_matches(name: str, globs: Sequence[str]) -> bool:
-    """A check matches by its whole name, or without its class or its parameters."""
-    bare = name.partition("[")[0]
-    spellings = {name, bare, bare.rpartition("::")[2]}
-    return any(glob == spelling or fnmatchcase(spelling, glob) for glob in globs for spelling in spellings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,19 +51,20 @@ class Rule:
 
     def fits(self, packages: Mapping[str, str]) -> bool:
         """Whether every one of `versions` is met by what is installed."""
-        from packaging.requirements import Requirement
-        from packaging.utils import canonicalize_name
-        from packaging.version import InvalidVersion
+        return all(any(_is_met(one, packages) for one in wanted.split("|")) for wanted in self.versions)
 
-        installed = {canonicalize_name(name): version for name, version in packages.items()}
-        for wanted in map(Requirement, self.versions):
-            version = installed.get(canonicalize_name(wanted.name))
-            try:
-                if version is None or not wanted.specifier.contains(version, prereleases=True):
-                    return False
-            except InvalidVersion:
-                return False
-        return True
+
+def _is_met(requirement: str, packages: Mapping[str, str]) -> bool:
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+    from packaging.version import InvalidVersion, Version
+
+    wanted = Requirement(requirement)
+    installed = {canonicalize_name(name): version for name, version in packages.items()}
+    try:
+        return wanted.specifier.contains(Version(installed[canonicalize_name(wanted.name)]), prereleases=True)
+    except (KeyError, InvalidVersion):
+        return False
 
 
 def read_rule(table: Table, directory: Path, axes: Sequence[Sequence[str]]) -> Rule:
@@ -146,7 +139,7 @@ def _versions(table: Table) -> tuple[str, ...]:
     if "versions" in table:
         from packaging.requirements import InvalidRequirement, Requirement
 
-        for text in table.texts("versions"):
+        for text in (one for wanted in table.texts("versions") for one in wanted.split("|")):
             try:
                 Requirement(text)
             except InvalidRequirement:

@@ -18,6 +18,8 @@ class Layout:
     parameter_shards: int = 1
     gradient_shards: int = 1
     optimizer_shards: int = 1
+    #: True where each micro-batch's gradients are reduced and freed, as from ZeRO-2 on, and not added up whole.
+    reduces_each_micro_batch: bool = False
     #: True where whole tensors or layers are dealt out, or some stay whole, so that shares differ by more than padding.
     uneven: bool = False
     #: How many different shares of the data there are. None means one for each device.
@@ -51,6 +53,8 @@ class Evidence:
     optimizer: Holding
     #: Just before the optimizer's step, if the framework lets them be seen.
     gradients: Holding | None = None
+    #: The most that stayed on the model's own parameters from one micro-batch to the next, if that was watched.
+    accumulated: Holding | None = None
     #: The largest element of the logits' gradient, on a rank that has the logits. Only a scaled loss takes it past 1.
     logit_gradient: float | None = None
     #: The collectives' library, such as "nccl" or "gloo".

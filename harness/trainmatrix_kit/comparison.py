@@ -117,6 +117,11 @@ def record_worst(cell: Cell, deviations: Sequence[Deviation]) -> Deviation:
     return worst
 
 
+def record_losses(cell: Cell, seen: Sequence[float], reference: Sequence[float]) -> None:
+    """Plot both in the report."""
+    cell.notes["losses"] = {"seen": list(map(finite, seen)), "reference": list(reference)}
+
+
 def finite(value: float) -> float | None:
     """JSON has no infinity and no NaN."""
     return float(value) if math.isfinite(value) else None

@@ -7,7 +7,9 @@ from typing import Any
 import pytest
 
 from trainmatrix_kit import guests
+from trainmatrix_kit.adapter import Adapter, Trained
 from trainmatrix_kit.cell import Cell
+from trainmatrix_kit.job import Job
 from trainmatrix_kit.planting import Planter
 from trainmatrix_kit.protocol import FAULT_VARIABLE
 from trainmatrix_kit.trials import Trials
@@ -63,11 +65,15 @@ def cell(pytestconfig: pytest.Config) -> Cell:
 
 
 @pytest.fixture(scope="session")
-def _trained() -> dict[Any, Any]:
-    return {}
+def _trained() -> list[tuple[Adapter, dict[Job, list[Trained]]]]:
+    """What each adapter has trained in earlier checks. A list, as an adapter need not be hashable."""
+    return []
 
 
 @pytest.fixture
-def trials(cell: Cell, adapter: Any, request: pytest.FixtureRequest, _trained: dict[Any, Any]) -> Trials:
+def trials(cell: Cell, adapter: Adapter, request: pytest.FixtureRequest, _trained: list[Any]) -> Trials:
     """Runs jobs through the suite's `adapter` fixture, on all ranks."""
-    return Trials(cell, adapter, request.node.nodeid, _trained.setdefault(id(adapter), (adapter, {}))[1])
+    trained = next((jobs for known, jobs in _trained if known is adapter), None)
+    if trained is None:
+        _trained.append((adapter, trained := {}))
+    return Trials(cell, adapter, request.node.nodeid, trained)

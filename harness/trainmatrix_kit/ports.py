@@ -1,9 +1,10 @@
-"""Ports for a rendezvous that no other cell, in this run or another, can be given at the same time."""
+"""Ports for a rendezvous."""
 
 import contextlib
 import random
 import socket
 import sys
+import time
 from collections.abc import Iterator
 
 BLOCK = 32
@@ -14,7 +15,7 @@ _FIRST, _LAST = 20_000, 32_000
 
 @contextlib.contextmanager
 def reserve_ports() -> Iterator[int]:
-    """The first of `BLOCK` free ports in a row."""
+    """The first of `BLOCK` free ports in a row, which no other cell, in this run or another, is given meanwhile."""
     blocks = range(_FIRST, _LAST, BLOCK)
     for first in random.SystemRandom().sample(blocks, len(blocks)):
         # The lock is a socket, so that the kernel frees it however its holder ends.
@@ -28,6 +29,16 @@ def reserve_ports() -> Iterator[int]:
             yield first
             return
     raise OSError(f"no {BLOCK} ports in a row are free between {_FIRST} and {_LAST}")
+
+
+def await_listener(address: str, port: int) -> None:
+    """Return when something listens there, or after half a minute, which leaves the complaint to the framework."""
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex((address, port)) == 0:
+                return
+        time.sleep(0.01)
 
 
 def _probe(port: int) -> None:

@@ -1,7 +1,9 @@
 """The one thing that every suite trains: a small causal transformer, its initial weights and its data.
 
     embed.tokens[tokens] + embed.positions
-    for each block:  x += attention.out(causal_attention(norm1(x)));  x += mlp.down(gelu_tanh(mlp.up(norm2(x))))
+    for each block:
+        x += attention.out(causal_attention(norm1(x)))
+        x += dropout(mlp.down(gelu_tanh(mlp.up(norm2(x)))))
     head.out(head.norm(x))
 
 Matrices are stored as (outputs, inputs). The vocabulary and the length are prime, so that no device count divides

@@ -28,6 +28,7 @@ def layout(job: Job) -> Layout:
         # By the time of the step, ZeRO-1 too has dropped the gradients of the other ranks' shards.
         gradient_shards=job.devices if zero >= 1 else stages(job),
         optimizer_shards=job.devices if sharded_optimizer else stages(job),
+        reduces_each_micro_batch=zero >= 2,
         replicas=replicas(job),
         optimizer_offloaded=job.strategy == "zero2-offload",
     )

@@ -11,7 +11,7 @@ import torch
 from lightning import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.strategies import DDPStrategy, FSDPStrategy
-from state import PRECISIONS, random_states, restore_random_state, seed_rank, start_scaler
+from state import PRECISIONS, random_states, restore_random_state, seed_rank
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
@@ -48,7 +48,8 @@ def train(fabric: Fabric, job: Job) -> Trained:
     schedule = pytorch.schedule_for(job, optimizer)
     optimizer = fabric.setup_optimizers(optimizer)
     precision = fabric.strategy.precision
-    scaler = start_scaler(precision, job)
+    scaler = getattr(precision, "scaler", None)
+    pytorch.start_scaler(scaler, job)
 
     start = 0
     if job.resume_from:

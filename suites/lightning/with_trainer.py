@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
-from state import PRECISIONS, random_states, restore_random_state, seed_rank, start_scaler
+from state import PRECISIONS, random_states, restore_random_state, seed_rank
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -146,7 +146,7 @@ def _fit(job: Job) -> tuple[Trainer, LitTransformer]:
         **{"plugins": MixedPrecision(precision, "cpu")} if shims.needs_plugin(job) else {"precision": precision},
     )
     seed_rank(job, trainer.global_rank)
-    start_scaler(trainer.precision_plugin, job)
+    pytorch.start_scaler(getattr(trainer.precision_plugin, "scaler", None), job)
     module = LitTransformer(job)
     trainer.fit(module, ckpt_path=job.resume_from and job.resume_from / "checkpoint.ckpt")
     return trainer, module

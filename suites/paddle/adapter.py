@@ -82,6 +82,7 @@ def _train(job: Job, strategy: Single) -> Trained:
     evidence = Evidence(
         matmul_dtypes=frozenset(transformer.witness.matmul_dtypes),
         matmul_devices=frozenset(transformer.witness.matmul_devices),
+        logit_gradient=transformer.witness.logit_gradient,
         ranks=ranks,
         backend=backend,
         parameters=observe.holding(model.parameters()),

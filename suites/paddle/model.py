@@ -32,6 +32,11 @@ class Witness:
     matmul_dtypes: set[str] = field(default_factory=set)
     matmul_devices: set[str] = field(default_factory=set)
     samples: list[int] = field(default_factory=list)
+    logit_gradient: float | None = None
+
+    def note_logit_gradient(self, gradient: Tensor) -> None:
+        largest = float(np.abs(local(gradient).astype("float32").numpy()).max())
+        self.logit_gradient = max(self.logit_gradient or 0.0, largest)
 
     def product(self, result: Tensor) -> Tensor:
         self.matmul_dtypes.add(dtype_name(result))
@@ -113,7 +118,10 @@ class Head(nn.Layer):
         self.witness = witness
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.witness.product(self.out(self.norm(x)))
+        logits = self.witness.product(self.out(self.norm(x)))
+        if not logits.stop_gradient:
+            logits.register_hook(self.witness.note_logit_gradient)
+        return logits
 
 
 class Transformer(nn.Layer):

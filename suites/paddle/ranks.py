@@ -1,11 +1,11 @@
 """From torchrun's variables, which every rank gets, to Paddle's."""
 
 import os
-import socket
-import time
 
 import paddle
 import paddle.distributed as dist
+
+from trainmatrix_kit.ports import await_listener
 
 
 def join_ranks(accelerator: str) -> None:
@@ -22,16 +22,7 @@ def join_ranks(accelerator: str) -> None:
         os.environ.update(FLAGS_selected_gpus=os.environ["LOCAL_RANK"])
     paddle.set_device(f"gpu:{os.environ['LOCAL_RANK']}" if accelerator == "cuda" else "cpu")
     if rank > 0:
-        _await_store(address, port)
+        # Paddle sleeps for three seconds if rank 0 is not there yet.
+        await_listener(address, port)
     if size > 1:
         dist.init_parallel_env()
-
-
-def _await_store(address: str, port: int) -> None:
-    """Paddle sleeps for three seconds if rank 0 is not there yet."""
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex((address, port)) == 0:
-                return
-        time.sleep(0.01)

@@ -21,6 +21,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def driver(cell: Cell) -> Iterator[Driver]:
     # On GPUs workers start afresh, as Ray must choose which ones they see before anything asks for one.
     forking = cell.accelerator == "cpu" and sys.platform == "linux"
+    if forking:
+        cell.shim("Ray's workers and agents are forks of a process that has imported the frameworks")
     with (
         tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as folder,
         fork_server.serving(Path(folder)) if forking else nullcontext() as launcher,

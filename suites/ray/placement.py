@@ -7,12 +7,12 @@ import ray.train.torch
 import torch
 from accelerate import Accelerator
 
-from trainmatrix_kit.pytorch import accelerate_cpu
+from trainmatrix_kit.pytorch import accelerate_state
 
 
 def beliefs(cpu: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """Accelerate's, and Ray's."""
-    accelerate_cpu.reset()
+    accelerate_state.reset()
     accelerator, context = Accelerator(cpu=cpu), ray.train.get_context()
     of_accelerate = {
         "device": _name(accelerator.device),

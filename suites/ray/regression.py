@@ -126,6 +126,8 @@ def _observe(engine: Any) -> dict[str, Any]:
         "optimizer": type(optimizer).__name__,
         "groups": [[group["lr"], group["weight_decay"]] for group in optimizer.param_groups],
         "batch sizes": [engine.train_batch_size(), engine.train_micro_batch_size_per_gpu()],
+        "offloads": bool(engine.optimizer.cpu_offload),
+        "partitions gradients": bool(engine.optimizer.partition_gradients),
         "state elements": state.elements,
         "state devices": sorted(state.devices),
     }

@@ -65,6 +65,7 @@ def test_deepspeed_plugin(cell, driver):
         assert engine["optimizer"] == ("AdamW" if cell.accelerator == "cpu" else "DeepSpeedCPUAdam")
         assert engine["groups"] == [[regression.LR, regression.WEIGHT_DECAY], [regression.BIAS_LR, 0.0]]
         assert engine["batch sizes"] == [regression.BATCH_SIZE, regression.BATCH_SIZE // cell.devices]
+        assert engine["offloads"] and engine["partitions gradients"]
         assert engine["state devices"] == ["cpu"]
         # A little over half, as each group is padded before it is cut.
         assert whole_state / 2 <= engine["state elements"] < 0.6 * whole_state

@@ -74,8 +74,7 @@ class Single:
         return [total.item()]
 
     def clip(self, limit: float) -> Tensor:
-        norm = nn.utils.clip_grad_norm_(self.module.parameters(), limit)
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+        return pytorch.whole(nn.utils.clip_grad_norm_(self.module.parameters(), limit))
 
     def weights(self) -> Weights:
         return pytorch.arrays(self.model.named_parameters())

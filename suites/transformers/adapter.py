@@ -68,7 +68,7 @@ class TrainerAdapter:
                 optimizer_offloaded=offloaded,
             )
         if job.strategy == "deepspeed-zero2":
-            return Layout(gradient_shards=job.devices, optimizer_shards=job.devices)
+            return Layout(gradient_shards=job.devices, optimizer_shards=job.devices, reduces_each_micro_batch=True)
         return Layout()
 
     def read(self, job: Job) -> Reading:

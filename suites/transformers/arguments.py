@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import accelerate_cpu
+from trainmatrix_kit.pytorch import accelerate_state
 
 FIELDS = {field.name: field for field in dataclasses.fields(TrainingArguments)}
 #: Older releases take FSDP's strategy as words in `fsdp`. Newer ones take `fsdp=True`, and all else in `fsdp_config`.
@@ -47,7 +47,9 @@ def training_arguments(job: Job, output_dir: Path, **changes: Any) -> TrainingAr
     if job.strategy.startswith("fsdp"):
         settings |= _fsdp(job, changes.pop("fsdp_config", {}))
     elif job.strategy.startswith("deepspeed"):
-        settings["deepspeed"] = _deepspeed(job) | changes.pop("deepspeed", {})
+        from trainmatrix_kit.pytorch.deepspeed_engine import plugin_config
+
+        settings["deepspeed"] = plugin_config(job) | {"gradient_clipping": "auto"} | changes.pop("deepspeed", {})
     return TrainingArguments(**settings | changes)
 
 
@@ -62,23 +64,9 @@ def _fsdp(job: Job, config: dict[str, Any]) -> dict[str, Any]:
     return {"fsdp": True, "fsdp_config": {"reshard_after_forward": reshard, **config}}
 
 
-def _deepspeed(job: Job) -> dict[str, Any]:
-    from trainmatrix_kit.pytorch.deepspeed_engine import precision_config
-
-    automatic = (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    )
-    # The default buckets, of 500 million elements, would be allocated in full.
-    zero = {"stage": 2, "reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
-    return {**dict.fromkeys(automatic, "auto"), **precision_config(job), "zero_optimization": zero}
-
-
 def _forget_last_trainer() -> None:
     """Older releases hand their settings to Accelerate through variables, which they never remove."""
     for name in os.environ.keys() - _STARTED_WITH:
         if name.startswith(("ACCELERATE_", "FSDP_")):
             del os.environ[name]
-    accelerate_cpu.reset()
+    accelerate_state.reset()

@@ -14,12 +14,13 @@ import library_models
 import shims
 import torch.distributed as dist
 from arguments import training_arguments
+from fsdp_probe import fsdp_units, offloads
 from observation import History, whole_weights
 from transformers import Trainer
 
 from trainmatrix_kit import Cell, Job
 from trainmatrix_kit.adapter import EVALUATION_SAMPLES
-from trainmatrix_kit.pytorch import await_rendezvous, holding
+from trainmatrix_kit.pytorch import await_rendezvous, holding, start_scaler
 
 
 def fine_tune(job: Job, folder: Path, state_dict_type: str) -> dict[str, Any]:
@@ -44,9 +45,11 @@ def fine_tune(job: Job, folder: Path, state_dict_type: str) -> dict[str, Any]:
     )
     history = History(trainer)
     trainer.add_callback(history)
-    if scaler := trainer.accelerator.scaler:
-        # From the default scale, the few steps that there are would overflow.
-        scaler.load_state_dict(scaler.state_dict() | {"scale": job.loss_scale})
+    # From the default scale, the few steps that there are would overflow.
+    start_scaler(trainer.accelerator.scaler, job)
+    dtypes: set[str] = set()
+    dense = model.bert.encoder.layer[0].intermediate.dense
+    dense.register_forward_hook(lambda _, __, output: dtypes.add(str(output.dtype)) if dense.training else None)
     initial = whole_weights(trainer)
     trainer.train(resume_from_checkpoint=job.resume_from and str(job.resume_from))
     held = holding(trainer.model.parameters())
@@ -54,6 +57,9 @@ def fine_tune(job: Job, folder: Path, state_dict_type: str) -> dict[str, Any]:
     return {
         "losses": history.losses,
         "learning rates": history.learning_rates,
+        "matmul dtypes": sorted(dtypes),
+        "loss scales": history.loss_scales,
+        "offloads": [offloads(unit) for unit in fsdp_units(trainer.model).values()],
         "unchanged": [name for name in initial if (initial[name] == final[name]).all()],
         "share of parameters": held.elements / parameters,
         "parameters on": sorted({device.partition(":")[0] for device in held.devices}),

@@ -21,6 +21,12 @@ def fsdp_units(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def offloads(unit: Any) -> bool:
+    if isinstance(unit, FullyShardedDataParallel):
+        return bool(unit.cpu_offload.offload_params)
+    return all(own.offload_to_cpu for own in unit._get_fsdp_state()._fsdp_param_group.fsdp_params)
+
+
 class FsdpProbe:
     """Made on every rank before the model is wrapped, it watches the first layer through one training step."""
 
@@ -53,6 +59,7 @@ class FsdpProbe:
         synced = all(trainer.accelerator.gather_for_metrics([synced], use_gather_object=True))
         settings = {
             "wrapped layers": layers,
+            "cpu_offload": offloads(unit),
             "activation_checkpointing": len(self._computed_with) > 1,
             "sync_module_states": synced,
             "cpu_ram_efficient_loading": synced
@@ -62,7 +69,6 @@ class FsdpProbe:
             return settings | {
                 "version": 1,
                 "strategy": unit.sharding_strategy.name.lower(),
-                "cpu_offload": unit.cpu_offload.offload_params,
                 "backward_prefetch": unit.backward_prefetch and unit.backward_prefetch.name,
                 "forward_prefetch": unit.forward_prefetch,
                 "use_orig_params": not any("_flat_param" in name for name, _ in unit.named_parameters()),
@@ -70,5 +76,4 @@ class FsdpProbe:
         return settings | {
             "version": 2,
             "strategy": "shard_grad_op" if self._stayed_whole else "full_shard",
-            "cpu_offload": all(own.offload_to_cpu for own in unit._get_fsdp_state()._fsdp_param_group.fsdp_params),
         }

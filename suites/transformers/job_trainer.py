@@ -10,7 +10,7 @@ from torch.utils.data import SequentialSampler
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import optimizer_for, schedule_for, seed
+from trainmatrix_kit.pytorch import optimizer_for, schedule_for, seed, start_scaler
 
 
 class SeedDropout(TrainerCallback):
@@ -32,10 +32,8 @@ class JobTrainer(Trainer):
         self.remove_callback(PrinterCallback)
         self.add_callback(SeedDropout(job))
         self.add_callback(self.history)
-        if scaler := self.accelerator.scaler:
-            # No training argument reaches the scaler.
-            scaling = {"scale": job.loss_scale, "growth_interval": job.growth_interval}
-            scaler.load_state_dict(scaler.state_dict() | scaling)
+        # No training argument reaches the scaler.
+        start_scaler(self.accelerator.scaler, job)
 
     def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
         """The Trainer calls this once FSDP has made the parameters. Its own has no momentum and spares biases decay."""

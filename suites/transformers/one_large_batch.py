@@ -51,7 +51,7 @@ def differences(cell: Cell, job: Job, build: Build, dataset: Dataset, loss: Loss
             "logged loss", run.losses, reference=exact.losses, plain=plain.losses, bounds=bounds
         )
     comparison.record_worst(cell, updates + losses)
-    cell.notes["losses"] = {"seen": list(map(comparison.finite, runs[0].losses)), "reference": exact.losses}
+    comparison.record_losses(cell, runs[0].losses, exact.losses)
 
     lines = [f"{own.describe(job.precision)}: {own.pattern}" for own in losses if own.wrong][:1]
     if wrong := {own.what for own in updates if own.wrong}:

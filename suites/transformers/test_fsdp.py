@@ -5,13 +5,15 @@ from dataclasses import replace
 import library_models
 import pytest
 import shims
+from adapter import LanguageModel
 from arguments import FSDP_VERSIONS
-from fsdp_probe import FsdpProbe, fsdp_units
+from fsdp_probe import FsdpProbe, fsdp_units, offloads
 from job_trainer import JobTrainer
 
 from trainmatrix_kit.checks import require
+from trainmatrix_kit.pytorch import Samples
 
-pytestmark = pytest.mark.cells("*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
+in_sharded_cells = pytest.mark.cells("*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
 
 LAYERS = ["bert.encoder.layer.0", "bert.encoder.layer.1"]
 BY_CLASS = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "transformer_layer_cls_to_wrap": ["BertLayer"]}
@@ -40,6 +42,7 @@ CONFIGS = {
 }
 
 
+@in_sharded_cells
 @pytest.mark.parametrize(("version", "config"), CONFIGS.values(), ids=CONFIGS)
 def test_fsdp_config_arrives(trials, cell, version, config):
     """Each setting goes from `TrainingArguments` to the FSDP that runs, both when it is on and when it is off."""
@@ -61,6 +64,7 @@ def test_fsdp_config_arrives(trials, cell, version, config):
     require([f"{name} is {seen[name]}, and not {value}" for name, value in asked.items() if seen[name] != value])
 
 
+@in_sharded_cells
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("version", [1, 2], ids=["fsdp1", "fsdp2"])
 def test_wraps_by_layer_class(trials, cell, version, policy):
@@ -78,3 +82,13 @@ def test_wraps_by_layer_class(trials, cell, version, policy):
     cell.record(units=units)
     inner = [name for name in units if name.startswith(("bert.encoder.layer.", "bert.pooler"))]
     assert inner == LAYERS, f"the units are {units}"
+
+
+@pytest.mark.cells("*/fsdp-offload")
+def test_offload_is_on(trials, cell):
+    """On CPU ranks no tensor's place shows offload, so the FSDP that trained is asked."""
+    job = trials.job(steps=1)
+    trainer = JobTrainer(job, LanguageModel(job), Samples(job), cell.directory())
+    trainer.train()
+    units = {name: offloads(unit) for name, unit in fsdp_units(trainer.model).items()}
+    assert set(units.values()) == {True}, f"not every unit of FSDP offloads: {units}"

@@ -11,6 +11,7 @@ import pytest
 
 from trainmatrix_kit.adapter import EVALUATION_SAMPLES
 from trainmatrix_kit.ports import reserve_ports
+from trainmatrix_kit.pytorch import DTYPES
 
 SHARDED_CELLS = ("*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
 SCRIPT = Path(__file__).with_name("finetune.py")
@@ -55,7 +56,11 @@ def launch(cell):
         if code:
             errors = [line for line in output.splitlines() if "Error" in line]
             pytest.fail(f"{launcher.__name__} exited with {code}: {(errors or [output[-2000:]])[0]}", pytrace=False)
-        return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(cell.devices)]
+        by_rank = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(cell.devices)]
+        for run in (account[name] for account in by_rank for name in ("unbroken", "resumed")):
+            assert run["matmul dtypes"] == [str(DTYPES[cell.precision])]
+            assert cell.precision != "fp16" or min(run["loss scales"], default=0) > 1, "fp16 ran without loss scaling"
+        return by_rank
 
     return accounts
 
@@ -68,6 +73,7 @@ def test_trains_under_torchrun(cell, launch):
     for run in runs:
         assert run["share of parameters"] == pytest.approx(1 / cell.devices, abs=0.1)
         assert run["parameters on"] == ["cpu" if cell.strategy == "fsdp-offload" else cell.accelerator]
+        assert set(run["offloads"]) == {cell.strategy == "fsdp-offload"}
         # A key's bias has no gradient.
         assert [name for name in run["unchanged"] if not name.endswith("key.bias")] == []
         assert len(run["losses"]) == 2 * STEPS_PER_EPOCH

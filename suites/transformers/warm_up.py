@@ -1,20 +1,6 @@
-"""Preloaded: does once, in the worker, what every rank would otherwise do."""
+"""Preloaded: does once, in the worker, what the ranks that train with DeepSpeed would otherwise do."""
 
-import contextlib
-import importlib
+from trainmatrix_kit.imports import import_if_present
 
-import adapter  # noqa: F401
-
-_LATE_IMPORTS = (
-    "trainmatrix_kit.pytorch.warm",
-    "trainmatrix_kit.pytorch.deepspeed_warm_up",
-    "fsdp_probe",
-    "one_large_batch",
-    "shims",
-    "trainmatrix_kit.pytorch.deepspeed_universal",
-)
-
-for _name in _LATE_IMPORTS:
-    # Releases differ in what they have, and a cell that needs a module will say so when it imports it.
-    with contextlib.suppress(ImportError):
-        importlib.import_module(_name)
+# A cell that needs DeepSpeed will say so when it imports it, and the others can do without.
+import_if_present("trainmatrix_kit.pytorch.deepspeed_warm_up", "trainmatrix_kit.pytorch.deepspeed_universal")

@@ -69,6 +69,12 @@ def test_a_known_issue_holds_for_its_versions(version, fits):
     assert Rule(versions=("My_Lib>=5.0",)).fits({"my-lib": version} if version else {}) is fits
 
 
+def test_a_package_may_go_by_either_of_two_names():
+    rule = Rule(versions=("lib>=3 | lib-gpu>=3", "numpy>=2"))
+    assert rule.fits({"lib": "3.1", "numpy": "2.0"}) and rule.fits({"lib-gpu": "3.1", "numpy": "2.0"})
+    assert not rule.fits({"lib-gpu": "2.9", "numpy": "2.0"}) and not rule.fits({"lib": "3.1", "numpy": "1.26"})
+
+
 def test_a_known_issue_is_gone_only_when_all_its_checks_pass():
     passed, failed = Check(name="test_loss[a]", outcome="passed"), Check(name="test_loss[b]", outcome="failed")
     assert "no longer fails test_loss[a]" in issues_gone([passed], [ISSUE])[0]

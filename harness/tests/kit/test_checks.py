@@ -28,6 +28,18 @@ def test_healthy_ranks_pass_all_nine_checks(project):
     assert results["test_took_effect"]["evidence"]["ranks that answered"] == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("ignored", "message"), [("dropout=0", "the same without dropout"), ("shuffle=False", "the samples came in order")]
+)
+def test_resuming_is_no_pass_for_an_adapter_that_leaves_chance_out(project, ignored, message):
+    toy, start = project.folder / "suites/toy/toy.py", "def train(self, job):\n"
+    ignoring = f"{start}        job = __import__('dataclasses').replace(job, {ignored})\n"
+    toy.write_text(toy.read_text().replace(start, ignoring))
+    ended = project.run("toy/ddp/fp32/2", "-k", "test_resume")
+    assert ended.returncode == 1
+    assert message in ended.stdout
+
+
 def test_selftest_passes_when_every_fault_is_caught(project):
     ended = project.command("selftest", *project.arguments("--fault", "large", "--fault", "forgets-on-resize"))
     assert ended.returncode == 0, ended.stdout

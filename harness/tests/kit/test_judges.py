@@ -125,6 +125,17 @@ def test_what_did_not_take_effect(layout, change, expected):
     assert expected in "\n".join(effect.against_layout(JOB, layout, accounts))
 
 
+@pytest.mark.parametrize(
+    ("held", "expected"),
+    [(Holding(0, CPU), ""), (Holding(PARAMETERS, CPU), "100% of the gradients stayed whole"), (None, "did not watch")],
+)
+def test_zero_1_does_not_pass_for_zero_2(held, expected):
+    accounts = [replace(one, evidence=replace(one.evidence, accumulated=held)) for one in healthy()]
+    assert effect.between_micro_batches(Layout(), accounts) == []
+    message = "\n".join(effect.between_micro_batches(Layout(reduces_each_micro_batch=True), accounts))
+    assert expected in message if expected else message == ""
+
+
 def test_evidence_on_cuda():
     job = replace(JOB, accelerator="cuda")
 
@@ -213,3 +224,4 @@ def test_a_loss_scale_must_reach_the_gradients_and_grow():
     assert "never reached the gradients" in effect.against_layout(job, Layout(), accounts(0.02, [1024]))[0]
     assert scaling.grew(job, accounts(20.0, [1024, 2048])) == []
     assert "never grew" in scaling.grew(job, accounts(20.0, [1024, 1024]))[0]
+    assert "started at 65536, and not at 1024" in scaling.grew(job, accounts(20.0, [65536, 65536]))[0]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from trainmatrix.errors import UsageError
 from trainmatrix.record import CHECK_WENT_WRONG
 from trainmatrix.reports.junit_reader import read_checks
-from trainmatrix.rules import check_matches
+from trainmatrix_kit.names import check_matches
 from trainmatrix_kit.protocol import RankReport
 
 

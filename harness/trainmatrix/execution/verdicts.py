@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from trainmatrix.record import CHECK_WENT_WRONG, Check, CheckOutcome, Losses, Measure, Outcome
-from trainmatrix.rules import Rule, check_matches
+from trainmatrix.rules import Rule
+from trainmatrix_kit.names import check_matches
 from trainmatrix_kit.protocol import RankReport
 
 _Model = TypeVar("_Model", bound=BaseModel)

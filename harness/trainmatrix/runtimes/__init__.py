@@ -5,15 +5,14 @@ from contextlib import closing, contextmanager
 
 from trainmatrix.errors import UsageError
 from trainmatrix.runtimes.base import Runtime, RuntimeOptions
-
-CHOICES = ("auto", "docker", "venv", "current")
+from trainmatrix.settings import RUNTIMES
 
 
 @contextmanager
 def open_runtime(choice: str, options: RuntimeOptions) -> Iterator[Runtime]:
     """The runtime of that name. `auto` is Docker where an engine answers, and otherwise `venv`."""
-    if choice not in CHOICES:
-        raise UsageError(f"unknown runtime {choice!r}; choose from {', '.join(CHOICES)}")
+    if choice not in RUNTIMES:
+        raise UsageError(f"unknown runtime {choice!r}; choose from {', '.join(RUNTIMES)}")
     # Imported late, so that commands which start nothing do not pay for the Docker SDK.
     if choice == "current":
         from trainmatrix.runtimes.current import CurrentRuntime

@@ -32,7 +32,7 @@ def against_reference(trials: Trials, job: Job, accounts: Sequence[Trained] | No
     wrong = [finding for finding in findings if finding.deviation.wrong]
     if wrong or "losses" not in trials.cell.notes:
         seen = next(account.losses for account in trained if account.losses)
-        trials.cell.notes["losses"] = {"seen": list(map(comparison.finite, seen)), "reference": reference(job).losses}
+        comparison.record_losses(trials.cell, seen, reference(job).losses)
     if not wrong:
         return []
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainmatrix_kit.adapter import Holding, Layout, Trained
+from trainmatrix_kit.comparison import finite
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.phrases import listed, ranks
 from trainmatrix_kit.workload import PARAMETERS
@@ -15,7 +16,7 @@ _SLACK = {False: 0.03, True: 0.2}
 
 
 def against_layout(job: Job, layout: Layout, trained: Sequence[Trained]) -> list[str]:
-    """`job` must use SGD, whose state has one element for each parameter."""
+    """The optimizer state that the accounts report must have one element for each parameter, as SGD's has."""
     evidence = [account.evidence for account in trained]
     parameters, optimizer = [seen.parameters for seen in evidence], [seen.optimizer for seen in evidence]
     slack = _SLACK[layout.uneven]
@@ -32,6 +33,20 @@ def against_layout(job: Job, layout: Layout, trained: Sequence[Trained]) -> list
     elif layout.gradient_shards > layout.parameter_shards:
         lines.append("the strategy claims to shard gradients, and the adapter observed none")
     return lines
+
+
+def between_micro_batches(layout: Layout, trained: Sequence[Trained]) -> list[str]:
+    """Only here does ZeRO-2 differ from ZeRO-1: by the step, both hold just a shard of the gradients."""
+
+    def complaint(held: Holding | None) -> str | None:
+        if held is None:
+            return "the strategy claims to reduce each micro-batch's gradients, and the adapter did not watch them"
+        kept = f"{held.elements / PARAMETERS:.0%} of the gradients stayed whole between micro-batches, and none should"
+        return kept if held.elements else None
+
+    if not layout.reduces_each_micro_batch:
+        return []
+    return list(_grouped([complaint(account.evidence.accumulated) for account in trained]))
 
 
 def summary(job: Job, layout: Layout, trained: Sequence[Trained]) -> dict[str, Any]:
@@ -51,6 +66,7 @@ def summary(job: Job, layout: Layout, trained: Sequence[Trained]) -> dict[str, A
         "optimizer state by rank": shares([seen.optimizer for seen in evidence]),
         "samples by rank": [len(account.samples) for account in trained],
         "loss scales": trained[0].loss_scales,
+        "largest logit gradient": finite(max(seen.logit_gradient or 0 for seen in evidence)),
         "offload": offloads and job.accelerator == "cpu" and "cannot be observed on CPU ranks",
     }
     return {name: value for name, value in facts.items() if value}

@@ -1,6 +1,7 @@
 """Is what must be bit-identical so: on all ranks, and with or without a break for a checkpoint?"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from trainmatrix_kit.adapter import Trained
 from trainmatrix_kit.comparison import number
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.phrases import listed, ranks
+from trainmatrix_kit.trials import Trials
 from trainmatrix_kit.workload import SHAPES, Array
 
 
@@ -109,3 +111,18 @@ def unchanged(job: Job, trained: Sequence[Trained]) -> list[str]:
     initial = job.initial_weights()
     names = [name for account in trained for name, value in account.weights.items() if (value == initial[name]).all()]
     return [f"{listed(dict.fromkeys(names))} never changed, so resuming proves nothing"] if names else []
+
+
+def without_chance(trials: Trials, job: Job) -> list[str]:
+    """A run that neither shuffles nor drops out has no random state to lose."""
+    trained, lines = trials.train(job), []
+    epochs = [account.samples[: len(account.samples) * job.steps_per_epoch // job.steps] for account in trained]
+    if all(epoch == sorted(epoch) for epoch in epochs):
+        lines.append("the samples came in order although the job shuffles, so resuming proves nothing of their order")
+    undropped = trials.train(replace(job, dropout=0.0, steps=1))
+    if all(one.losses[:1] == other.losses for one, other in zip(trained, undropped, strict=True)):
+        # Losses that are reported in 16 bits may agree by chance.
+        pairs = zip(trials.train(replace(job, steps=1)), undropped, strict=True)
+        if not any(_difference(one.weights[name], other.weights[name]) for one, other in pairs for name in one.weights):
+            lines.append("training is the same without dropout, so resuming proves nothing of its random state")
+    return lines

@@ -25,6 +25,10 @@ def around_overflow(job: Job, trained: Sequence[Trained], step: int) -> list[str
 
 def grew(job: Job, trained: Sequence[Trained]) -> list[str]:
     """Frameworks differ by one in how they count good steps, so this asks only that it did."""
-    if job.precision != "fp16" or all(max(account.loss_scales, default=0) > job.loss_scale for account in trained):
+    if job.precision != "fp16":
+        return []
+    if others := {scale for account in trained for scale in account.loss_scales[:1]} - {job.loss_scale}:
+        return [f"the loss scale started at {max(others):g}, and not at {job.loss_scale:g}"]
+    if all(max(account.loss_scales, default=0) > job.loss_scale for account in trained):
         return []
     return [f"the loss scale never grew in {job.steps} steps, with a growth interval of {job.growth_interval}"]

@@ -1,7 +1,7 @@
 """The workload as a torch module, and ways to observe it, for every adapter whose framework is built on torch."""
 
 from trainmatrix_kit.pytorch.model import Block, Transformer, loss_sum
-from trainmatrix_kit.pytorch.observe import arrays, evidence, holding, optimizer_state
+from trainmatrix_kit.pytorch.observe import arrays, evidence, holding, optimizer_state, whole
 from trainmatrix_kit.pytorch.setup import (
     DTYPES,
     Samples,
@@ -16,6 +16,7 @@ from trainmatrix_kit.pytorch.setup import (
     schedule_for,
     seed,
     set_random_state,
+    start_scaler,
 )
 
 __all__ = [
@@ -39,4 +40,6 @@ __all__ = [
     "schedule_for",
     "seed",
     "set_random_state",
+    "start_scaler",
+    "whole",
 ]

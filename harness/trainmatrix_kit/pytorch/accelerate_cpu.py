@@ -1,4 +1,4 @@
-"""Shims that let Accelerate's FSDP, DeepSpeed and fp16 code run on CPU ranks, and a reset of its global state.
+"""Shims that let Accelerate's FSDP, DeepSpeed and fp16 code run on CPU ranks.
 
 Asked for any of the three on CPU, Accelerate silently runs plain data parallelism in fp32. Each `allow_*` opens one
 gate for the rest of the process and returns its description, so the usual call is `cell.shim(allow_fsdp())`. The
@@ -8,24 +8,12 @@ gate for the rest of the process and returns its description, so the usual call 
 import functools
 import importlib
 import inspect
-import os
 from typing import Any
 
 import torch
 from accelerate import Accelerator, utils
-from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
-
-#: What creating an `Accelerator` or its plugins leaves in the environment, for the next one to find.
-_LEFTOVERS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING")
-
-
-def reset() -> None:
-    """Forget the last `Accelerator`, so that the next may have other settings. The process group stays."""
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    for name in _LEFTOVERS:
-        os.environ.pop(name, None)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from trainmatrix_kit.workload import Weights
 class Zero2(DataParallel):
     @staticmethod
     def layout(devices: int) -> Layout:
-        return Layout(gradient_shards=devices, optimizer_shards=devices)
+        return Layout(gradient_shards=devices, optimizer_shards=devices, reduces_each_micro_batch=True)
 
     @staticmethod
     def prepare_cpu(precision: str, announce: Callable[[str], None]) -> None:
@@ -26,15 +26,10 @@ class Zero2(DataParallel):
 
     def settings(self) -> dict[str, Any]:
         config = {
-            "train_batch_size": "auto",
-            "train_micro_batch_size_per_gpu": "auto",
-            "gradient_accumulation_steps": "auto",
             # The engine clips, and `Accelerator.clip_grad_norm_` only reports the norm that it found.
             "gradient_clipping": self.job.clip or 0.0,
-            # The default buckets take gigabytes, whatever the size of the model.
-            "zero_optimization": {"stage": 2, "reduce_bucket_size": 8192, "allgather_bucket_size": 8192},
             "checkpoint": {"load_universal": self._resized()},
-            **deepspeed_engine.precision_config(self.job),
+            **deepspeed_engine.plugin_config(self.job),
         }
         return {"deepspeed_plugin": DeepSpeedPlugin(hf_ds_config=config)}
 

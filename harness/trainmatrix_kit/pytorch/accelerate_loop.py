@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from trainmatrix_kit import pytorch, workload
 from trainmatrix_kit.adapter import EVALUATION_SAMPLES, Evidence, Holding, Layout, Reading, Trained
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import accelerate_cpu
+from trainmatrix_kit.pytorch import accelerate_cpu, accelerate_state
 from trainmatrix_kit.workload import Weights
 
 
@@ -84,7 +84,7 @@ class Progress:
 
 
 def _accelerator(job: Job, strategy: DataParallel, **loading: bool) -> Any:
-    accelerate_cpu.reset()
+    accelerate_state.reset()
     pytorch.await_rendezvous()
     # The loader takes its seed from here, so it is the same on every rank and after resuming.
     set_seed(job.seed)
@@ -126,7 +126,7 @@ def train(job: Job, kind: type[DataParallel]) -> Trained:
             # As Accelerate's guide to samples of unequal size says: undo its means over ranks and micro-batches.
             accelerator.backward(loss * accelerator.num_processes * accelerator.gradient_accumulation_steps)
             if accelerator.sync_gradients and job.clip:
-                norms.append(_number(accelerator.clip_grad_norm_(model.parameters(), job.clip)))
+                norms.append(float(pytorch.whole(accelerator.clip_grad_norm_(model.parameters(), job.clip))))
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
@@ -154,10 +154,6 @@ def train(job: Job, kind: type[DataParallel]) -> Trained:
         samples=transformer.witness.samples,
         evidence=strategy.evidence(transformer),
     )
-
-
-def _number(norm: Any) -> float:
-    return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
 
 
 def _batches(job: Job, accelerator: Any, loader: Any, start: int) -> Iterator[tuple[Any, int]]:

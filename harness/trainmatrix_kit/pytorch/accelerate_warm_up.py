@@ -1,12 +1,6 @@
 """For a suite's `preload`: brings on what Accelerate otherwise imports late, on every rank of every cell."""
 
-import contextlib
-import importlib
+from trainmatrix_kit.imports import import_if_present
+from trainmatrix_kit.pytorch import accelerate_deepspeed, deepspeed_warm_up, warm  # noqa: F401
 
-for _name in ("accelerate_deepspeed", "deepspeed_warm_up", "warm"):
-    importlib.import_module(f"trainmatrix_kit.pytorch.{_name}")
-
-for _name in ("transformers.integrations.deepspeed",):
-    # Releases differ in what they have.
-    with contextlib.suppress(ImportError):
-        importlib.import_module(_name)
+import_if_present("transformers.integrations.deepspeed")

@@ -7,6 +7,7 @@ Name `trainmatrix_kit.pytorch.deepspeed_warm_up` in the suite's `preload`, and s
 import importlib
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,6 +55,14 @@ def precision_config(job: Job) -> dict[str, Any]:
     return {"fp16": {"enabled": True, **scaling}}
 
 
+def plugin_config(job: Job) -> dict[str, Any]:
+    """ZeRO-2 for Accelerate's plugin or the Trainer, which fill in the values that are "auto"."""
+    sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    # The default buckets take gigabytes, whatever the size of the model.
+    zero = {"stage": 2, "reduce_bucket_size": 8192, "allgather_bucket_size": 8192}
+    return {**dict.fromkeys(sizes, "auto"), **precision_config(job), "zero_optimization": zero}
+
+
 def basic_optimizer(engine: Engine) -> torch.optim.Optimizer:
     """The torch optimizer inside DeepSpeed's wrapper. Its parameters are this rank's master weights."""
     return getattr(engine.optimizer, "optimizer", engine.optimizer)
@@ -96,12 +105,18 @@ def loss_scale(engine: Engine) -> float:
 
 
 class Observer:
-    """Made before training, it sees the gradients that are alive when the optimizer steps."""
+    """Made before training, it sees the gradients that are alive when a micro-batch starts and when a step does."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.gradients: Holding | None = None
+        self.accumulated: Holding | None = None
+        engine.module.register_forward_pre_hook(self._before_forward)
         basic_optimizer(engine).register_step_pre_hook(self._before_step)
+
+    def _before_forward(self, module: torch.nn.Module, _: object) -> None:
+        held = holding(getattr(own, name, None) for own in module.parameters() for name in ("grad", "grad_accum"))
+        self.accumulated = max(held, self.accumulated or held, key=lambda one: one.elements)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         of_module = holding(parameter.grad for parameter in self.engine.module.parameters())
@@ -111,12 +126,13 @@ class Observer:
 
     def evidence(self, witness: Witness) -> Evidence:
         """All ranks must call this."""
-        return evidence(
+        seen = evidence(
             witness,
             parameters=holding(_stored(parameter) for parameter in self.engine.module.parameters()),
             optimizer=holding(optimizer_state(basic_optimizer(self.engine))),
             gradients=self.gradients,
         )
+        return replace(seen, accumulated=self.accumulated)
 
 
 def _stored(parameter: Tensor) -> Tensor:

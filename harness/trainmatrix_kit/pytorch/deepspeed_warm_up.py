@@ -1,11 +1,9 @@
 """Preload this: it does once, in the worker, what DeepSpeed would do on every rank when it makes its first engine."""
 
-import contextlib
-import importlib
+from trainmatrix_kit.imports import import_if_present
+from trainmatrix_kit.pytorch import deepspeed_engine  # noqa: F401
 
-importlib.import_module("trainmatrix_kit.pytorch.deepspeed_engine")
-
-_LATE_IMPORTS = (
+import_if_present(
     # ZeRO imports this to tell whether it knows the optimizer, and with it all of torch's compiler and a CPU probe.
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "deepspeed.comm.mori",
@@ -16,8 +14,3 @@ _LATE_IMPORTS = (
     "deepspeed.utils.pin_memory",
     "torch._dynamo",
 )
-
-for _name in _LATE_IMPORTS:
-    # Releases differ in what they have.
-    with contextlib.suppress(ImportError):
-        importlib.import_module(_name)

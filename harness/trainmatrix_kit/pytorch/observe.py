@@ -15,11 +15,12 @@ def arrays(tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> Weig
     """Copies in float32, which holds the narrower formats exactly. All ranks of a DTensor must call this."""
     with torch.no_grad():
         # Copied first, since storage that NumPy has seen can no longer be freed, as FSDP does with gathered weights.
-        copies = {name: _whole(tensor).to("cpu", torch.float32, copy=True) for name, tensor in dict(tensors).items()}
+        copies = {name: whole(tensor).to("cpu", torch.float32, copy=True) for name, tensor in dict(tensors).items()}
     return {name: copy.detach().numpy() for name, copy in copies.items()}
 
 
-def _whole(tensor: Tensor) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
+    """A DTensor, gathered; anything else as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 

@@ -1,8 +1,6 @@
 """A job's device, process group, optimizer, schedule and dataset, in torch's terms."""
 
 import os
-import socket
-import time
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cache
@@ -13,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainmatrix_kit.job import Job, Sgd
+from trainmatrix_kit.ports import await_listener
 
 #: What each precision computes in.
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,14 +28,8 @@ def device_of(accelerator: str) -> torch.device:
 
 def await_rendezvous() -> None:
     """Call this before a framework starts the process group: torch sleeps for a second if rank 0 is not there yet."""
-    if dist.is_initialized() or int(os.environ.get("RANK", 0)) == 0:
-        return
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))) == 0:
-                return
-        time.sleep(0.01)
+    if not dist.is_initialized() and int(os.environ.get("RANK", 0)) > 0:
+        await_listener(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 
 def join_ranks(accelerator: str) -> torch.device:
@@ -55,6 +48,13 @@ def ddp_settings(job: Job) -> dict[str, bool]:
     unbroken one. Only the jobs that compare the two shuffle, and the others keep DDP's default.
     """
     return {"find_unused_parameters": job.shuffle}
+
+
+def start_scaler(scaler: Any, job: Job) -> None:
+    """Give the job's scale and growth interval to a `GradScaler` that a framework has made, if it has made one."""
+    if scaler:
+        start = {"scale": job.loss_scale, "growth_interval": job.growth_interval, "_growth_tracker": 0}
+        scaler.load_state_dict(scaler.state_dict() | start)
 
 
 def seed(job: Job, rank: int) -> None:

@@ -4,7 +4,6 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Generator
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import pytest
 
 from trainmatrix_kit import guests, plugin
 from trainmatrix_kit.channel import Channel
+from trainmatrix_kit.names import check_matches
 from trainmatrix_kit.protocol import Skip
 
 _LONGEST_MESSAGE = 4_000
@@ -50,9 +50,8 @@ class Reporter:
         yield
         items[:] = [item for item in items if self._names.setdefault(item.nodeid, item.nodeid) not in self._ended]
         for item in items:
-            names = (self._names[item.nodeid], getattr(item, "originalname", item.name))
             for skip in self._skips:
-                if any(name == glob or fnmatchcase(name, glob) for name in names for glob in skip["checks"]):
+                if check_matches(self._names[item.nodeid], skip["checks"]):
                     item.add_marker(pytest.mark.skip(reason=skip["reason"]))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:

@@ -10,7 +10,8 @@ from trainmatrix_kit.channel import Channel
 from trainmatrix_kit.protocol import File, Run
 from trainmatrix_kit.worker import processes
 from trainmatrix_kit.worker.logs import CappedLog
-from trainmatrix_kit.worker.team import CellState, Team
+from trainmatrix_kit.worker.state import CellState
+from trainmatrix_kit.worker.team import Team
 
 _LARGEST_JUNIT = 64 * 1024 * 1024
 

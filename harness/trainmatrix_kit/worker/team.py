@@ -8,19 +8,18 @@ import selectors
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from trainmatrix_kit.cell import rank_variables
-from trainmatrix_kit.channel import Channel, Message
+from trainmatrix_kit.channel import Message
 from trainmatrix_kit.guests import guest_variables
 from trainmatrix_kit.ports import reserve_ports
-from trainmatrix_kit.protocol import CheckEnded, Done, RankReport, Run
+from trainmatrix_kit.protocol import RankReport
 from trainmatrix_kit.worker import processes
-from trainmatrix_kit.worker.logs import CappedLog
 from trainmatrix_kit.worker.ranks import Launcher, Rank, stacks_of
+from trainmatrix_kit.worker.state import CellState
 from trainmatrix_kit.worker.variables import cell_variables
 
 # How long the others get to end a check that has failed on one rank. They are usually stuck waiting for it.
@@ -29,40 +28,6 @@ _AFTER_FAILURE = 2.0
 _AFTER_SKIP = 30.0
 # For the ranks of a `command` to write their results, once another has exited with an error.
 _AFTER_COMMAND = 10.0
-
-
-@dataclass(kw_only=True)
-class CellState:
-    """What lasts from one team of a cell to the next."""
-
-    run: Run
-    server: Channel
-    cold: bool
-    deadline: float
-    logs: list[CappedLog]
-    ended: list[str] = field(default_factory=list)
-    status: Literal["finished", "deselected", "crashed", "timed-out"] = "finished"
-    reason: str = ""
-    stacks: dict[str, str] = field(default_factory=dict)
-    exit_codes: list[int] = field(default_factory=list)
-
-    def crash(self, reason: str) -> None:
-        if self.status in ("finished", "deselected"):
-            self.status, self.reason = "crashed", reason
-
-    def end_check(self, name: str, reports: list[RankReport]) -> None:
-        self.ended.append(name)
-        self.server.send(CheckEnded(kind="check", ticket=self.run["ticket"], name=name, reports=reports))
-
-    def done(self) -> Done:
-        return Done(
-            kind="done",
-            ticket=self.run["ticket"],
-            status=self.status,
-            reason=self.reason,
-            stacks=self.stacks,
-            exit_codes=self.exit_codes,
-        )
 
 
 def _report(rank: int, outcome: Literal["error", "skipped", "stopped"], message: str, details: str = "") -> RankReport:

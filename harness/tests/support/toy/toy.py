@@ -21,12 +21,17 @@ class Toy:
 
     def train(self, job):
         state = {"weights": job.initial_weights(), "moments": {}, "step": 0, "taken": 0, "scale": job.loss_scale}
+        state["random"] = job.random_seed(0)
         state = self.load(job.resume_from) if job.resume_from else state
         losses, norms, scales, samples = [], [], [], []
         for step in job.schedule(self.cell.rank, job.devices, state["step"]):
             tokens = np.concatenate([batch.tokens for batch in step.batches])
             labels = np.concatenate([batch.labels for batch in step.batches])
             samples += (seen := workload.identify(tokens))
+            if job.dropout:
+                # Whole tokens are dropped, as the reference's model has no place for a mask.
+                random = np.random.RandomState([state["random"], step.index, self.cell.rank])
+                tokens = tokens * (random.rand(*tokens.shape) >= job.dropout)
             share = int((labels != workload.IGNORE).sum()) / step.labels
             loss, own = loss_and_gradients(state["weights"], tokens, labels, ARITHMETIC[job.precision], state["scale"])
             if job.overflowing_sample in seen:
