@@ -66,10 +66,16 @@ def running(*, nodes: int, devices: int, gpus: bool, folder: Path, launcher: str
 
 def _economies(launcher: str | None) -> Iterator[Any]:
     """What Ray has no setting for. A release that lacks one of these names is only slower."""
-    # Even with no dashboard Ray starts its process, for usage statistics that ask which cloud this machine is in.
-    yield mock.patch.object(Node, "start_api_server")
     # Taken for a minimal installation, a node's agent collects no metrics and serves nothing.
     yield mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError(), create=True)
+    # Even with no dashboard Ray starts its process, for usage statistics that ask which cloud this machine is in.
+    yield mock.patch.object(Node, "start_api_server")
+    # A fit's cleaner of placement groups asks that process about the controller, and the fit ends half a minute late
+    # when none answers (Ray 2.61). This instance's placement groups end with it.
+    trainer = sys.modules.get("ray.train.v2.api.data_parallel_trainer")
+    if hasattr(trainer, "PlacementGroupCleanerCallback"):
+        callbacks = importlib.import_module("ray.train.v2._internal.execution.callback")
+        yield mock.patch.object(trainer, "PlacementGroupCleanerCallback", callbacks.ControllerCallback)
     if launcher:
         interpreter = "ray._private.services._build_python_executable_command_memory_profileable"
         yield mock.patch(interpreter, return_value=[sys.executable, launcher], create=True)
