@@ -1,5 +1,6 @@
 """One launch by Fabric's `ddp_spawn` that serves many jobs, as each spawned rank has to import Lightning anew."""
 
+import gc
 import multiprocessing
 import os
 from collections.abc import Callable
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 
 def _serve(fabric: Fabric, pipes: list[Connection]) -> None:
+    # Scanning the imports for garbage would take longer than the training, and as long again at exit.
+    gc.freeze()
     pipe = pipes[fabric.global_rank]
     while request := pipe.recv():
         function, job = request

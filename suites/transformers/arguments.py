@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import accelerate_state
+from trainmatrix_kit.pytorch import accelerate_state, await_rendezvous
 
 FIELDS = {field.name: field for field in dataclasses.fields(TrainingArguments)}
 #: Older releases take FSDP's strategy as words in `fsdp`. Newer ones take `fsdp=True`, and all else in `fsdp_config`.
@@ -50,6 +50,7 @@ def training_arguments(job: Job, output_dir: Path, **changes: Any) -> TrainingAr
         from trainmatrix_kit.pytorch.deepspeed_engine import plugin_config
 
         settings["deepspeed"] = plugin_config(job) | {"gradient_clipping": "auto"} | changes.pop("deepspeed", {})
+    await_rendezvous()
     return TrainingArguments(**settings | changes)
 
 

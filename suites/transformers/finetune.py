@@ -10,17 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import library_models
-import shims
-import torch.distributed as dist
-from arguments import training_arguments
-from fsdp_probe import fsdp_units, offloads
-from observation import History, whole_weights
-from transformers import Trainer
-
 from trainmatrix_kit import Cell, Job
 from trainmatrix_kit.adapter import EVALUATION_SAMPLES
-from trainmatrix_kit.pytorch import await_rendezvous, holding, start_scaler
+from trainmatrix_kit.imports import for_good
+
+with for_good():
+    import library_models
+    import shims
+    import torch.distributed as dist
+    from arguments import training_arguments
+    from fsdp_probe import fsdp_units, offloads
+    from observation import History, whole_weights
+    from transformers import Trainer
+
+    from trainmatrix_kit.pytorch import holding, start_scaler
 
 
 def fine_tune(job: Job, folder: Path, state_dict_type: str) -> dict[str, Any]:
@@ -70,7 +73,6 @@ def fine_tune(job: Job, folder: Path, state_dict_type: str) -> dict[str, Any]:
 def main(folder: Path, state_dict_type: str) -> None:
     cell = Cell.from_environment()
     shims.install(cell)
-    await_rendezvous()
     point: dict[str, Any] = {name: getattr(cell, name) for name in ("strategy", "precision", "devices", "accelerator")}
     job = Job(**point, seed=cell.seed, samples=48, shuffle=True, dropout=0.1, clip=1.0)
     unbroken = fine_tune(job, folder / "unbroken", state_dict_type)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import gc
 import importlib
 import importlib.metadata
 import os
@@ -14,6 +13,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainmatrix_kit.imports import for_good
 from trainmatrix_kit.worker import processes
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -33,13 +33,10 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 def preload(modules: list[str]) -> None:
     sys.path.insert(0, os.getcwd())
-    gc.disable()
-    for module in modules:
-        importlib.import_module(module)
-    importlib.import_module("trainmatrix_kit.worker.session").warm_up()
-    # Frozen objects are never scanned again, so a forked rank neither copies their pages nor spends time on them.
-    gc.freeze()
-    gc.enable()
+    with for_good():
+        for module in modules:
+            importlib.import_module(module)
+        importlib.import_module("trainmatrix_kit.worker.session").warm_up()
 
 
 def installed_packages() -> dict[str, str]:

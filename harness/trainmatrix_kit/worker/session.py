@@ -50,7 +50,8 @@ def run_session(orders: Orders) -> int:
 def warm_up() -> None:
     """Run an empty session, so that what pytest imports and compiles late is there before the fork."""
     _installed_plugins()
-    importlib.import_module("trainmatrix_kit.checks")
+    for module in ("trainmatrix_kit.checks", "pdb"):
+        importlib.import_module(module)
     with tempfile.TemporaryDirectory() as empty, contextlib.redirect_stdout(io.StringIO()):
         _pytest(Path(empty), [f"--junitxml={empty}/junit.xml"], [])
 
