@@ -24,7 +24,7 @@ _SCRIPT = """
 export PYTEST='python -m pytest -p trainmatrix_kit.plugin -p no:cacheprovider'
 PYTEST=$PYTEST' -k "$KEYWORD" --junitxml=/tmp/${RANK:-0}.xml'
 if [ "$LAUNCH" = single ]; then
-    sh -c "$PYTEST"
+    sh -c "$PYTEST $PRELOAD"
 elif command -v torchrun; then
     torchrun --nproc-per-node "$TRAINMATRIX_DEVICES" --master-addr 127.0.0.1 --no-python sh -c "$PYTEST"
 else
@@ -36,8 +36,8 @@ cat /tmp/0.xml
 """
 
 
-def environment_of(suite: Suite) -> DockerEnvironment:
-    options = RuntimeOptions(run="bench", accelerator="cpu", base_image=load_settings().base_image)
+def environment_of(suite: Suite, *overrides: str) -> DockerEnvironment:
+    options = RuntimeOptions(run="bench", accelerator="cpu", base_image=load_settings().base_image, overrides=overrides)
     with open_runtime("docker", options) as runtime:
         environment = runtime.prepare(suite.needs, lambda _: None)
     assert isinstance(environment, DockerEnvironment)
@@ -67,12 +67,16 @@ def _run_cell(environment: DockerEnvironment, suite: Suite, planned: PlannedCell
         "GLOO_SOCKET_IFNAME": "lo",
         "KEYWORD": " and ".join(f"not {name}" for name in left_out),
         "LAUNCH": planned.launch,
+        # A suite that forks its own workers counts on these imports.
+        "PRELOAD": " ".join(f"-p {module}" for module in suite.preload if suite.launch == "single"),
         "TRAINMATRIX_CELL": planned.id,
         "TRAINMATRIX_DEVICES": str(planned.cell.devices),
         "TRAINMATRIX_REFERENCES": "/tmp/references",
         "TRAINMATRIX_SCRATCH": "/tmp/scratch",
     }
+    # Only against a hang: the cell's own limit was not meant to cover imports.
+    command = ["timeout", f"{5 * planned.timeout:g}", "chrt", "--batch", "0", "sh", "-c", _SCRIPT]
     try:
-        return read_checks(in_container(environment, ["chrt", "--batch", "0", "sh", "-c", _SCRIPT], env), planned.id)
+        return read_checks(in_container(environment, command, env), planned.id)
     except UsageError as error:
         return [Check(name="launch", outcome="error", message=str(error))]

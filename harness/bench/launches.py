@@ -7,6 +7,7 @@ from pathlib import Path
 import baseline
 from figures import spread, trainmatrix, write_empty_suite
 
+from trainmatrix.execution.scheduler import Capacity
 from trainmatrix.plan import Plan, plan_here
 from trainmatrix.record import Check, Record
 from trainmatrix.settings import Settings
@@ -19,7 +20,7 @@ class Round:
     baseline: float
     isolated: float
     warm: float
-    #: Of the warm run: the seconds inside cells, and inside their checks.
+    #: Of the warm run: the seconds inside cells, and inside their checks, divided by the cells at once.
     cells: float
     checks: float
 
@@ -64,14 +65,17 @@ def _report(name: str, cells: int, rounds: Sequence[Sequence[Round]]) -> None:
     print(
         f"{name}, {cells} cells: baseline {spread(total('baseline'))} s; --isolate {times_faster('isolated')} times as"
         f" fast; default {times_faster('warm')} times, of whose time {checks / warm:.0%} is checks,"
-        f" {(inside - checks) / warm:.0%} starting and ending ranks, {1 - inside / warm:.0%} the one-off start",
+        f" {(inside - checks) / warm:.0%} starting and ending ranks,"
+        f" {1 - inside / warm:.0%} the worker's start and the places that are empty at the end",
         flush=True,
     )
 
 
-def real_cells(patterns: Sequence[str], rounds: int, jobs: int, scratch: Path) -> bool:
+def real_cells(patterns: Sequence[str], rounds: int, jobs: int | None, scratch: Path) -> bool:
     """Returns whether all three ways reached the same outcomes."""
     plan = plan_here(Settings(patterns=tuple(patterns), accelerator="cpu")).only(lambda planned: planned.runs)
+    jobs = Capacity.of(plan.hardware, jobs).cells
+    print(f"{jobs} cells at once, on {plan.hardware.cores} cores", flush=True)
     counts = {suite: sum(planned.cell.suite == suite for planned in plan.cells) for suite in plan.suites}
     measured: dict[str, list[Round]] = {}
     agreed = True
