@@ -100,8 +100,16 @@ class Cell:
         self.gather(None)
 
     def once(self, function: Callable[[], T]) -> T:
-        """Call `function` on rank 0 alone, and return its result on every rank."""
-        return self.gather(function() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        """Call `function` on rank 0 alone, and return its result on every rank. If it raises, every rank does."""
+        try:
+            result = function() if self.rank == 0 else None
+        except Exception as error:
+            self.gather((None, f"{type(error).__name__}: {error}"))
+            raise
+        result, failure = self.gather((result, None))[0]
+        if failure:
+            raise RuntimeError(f"on rank 0: {failure}")
+        return result  # type: ignore[return-value]
 
     def launcher_environment(self) -> dict[str, str]:
         """The variables for a launcher that a test starts: this process's, less those that make it a rank."""

@@ -64,6 +64,11 @@ PARAMETERS = sum(int(np.prod(shape)) for shape in SHAPES.values())
 
 def initial_weights(seed: int, draw: int = 0) -> Weights:
     """Float32 values that bf16 and fp16 hold exactly, so that a framework that casts them starts from the same."""
+    return {name: value.copy() for name, value in _drawn(seed, draw).items()}
+
+
+@cache
+def _drawn(seed: int, draw: int) -> Weights:
     random = _random(seed, 1 + draw)
     weights = {}
     for name, shape in SHAPES.items():

@@ -40,6 +40,12 @@ def test_resuming_is_no_pass_for_an_adapter_that_leaves_chance_out(project, igno
     assert message in ended.stdout
 
 
+def test_an_error_on_rank_0_alone_keeps_no_rank_waiting(project):
+    test = "def test_once(cell):\n  with pytest.raises(Exception, match='by zero'):\n    cell.once(lambda: 1 / 0)\n"
+    (project.folder / "suites/toy/test_own.py").write_text(f"import pytest\n{test}")
+    assert project.run("toy/ddp/fp32/2", "-k", "test_once", "--timeout", "30").returncode == 0
+
+
 def test_selftest_passes_when_every_fault_is_caught(project):
     ended = project.command("selftest", *project.arguments("--fault", "large", "--fault", "forgets-on-resize"))
     assert ended.returncode == 0, ended.stdout

@@ -11,6 +11,8 @@ from trainmatrix.plan import Plan
 from trainmatrix.record import Outcome, Record
 from trainmatrix.runtimes.cache import cache_folder
 
+_RAN_TO_THE_END = (Outcome.PASSED, Outcome.KNOWN_ISSUE)
+
 
 def load_durations(plan: Plan) -> dict[str, float]:
     return {cell: seconds for suite in plan.suites for cell, seconds in _load(plan, suite).items()}
@@ -18,11 +20,11 @@ def load_durations(plan: Plan) -> dict[str, float]:
 
 def save_durations(plan: Plan, record: Record) -> None:
     for suite in plan.suites:
-        passed = [cell for cell in record.cells if cell.outcome == Outcome.PASSED and cell.id.startswith(f"{suite}/")]
+        whole = [cell for cell in record.cells if cell.outcome in _RAN_TO_THE_END and cell.id.startswith(f"{suite}/")]
         with contextlib.suppress(OSError, TrainmatrixError):
             staged = _path(plan, suite).with_suffix(f".{os.getpid()}")
             try:
-                staged.write_text(json.dumps(_load(plan, suite) | {cell.id: cell.seconds for cell in passed}))
+                staged.write_text(json.dumps(_load(plan, suite) | {cell.id: cell.seconds for cell in whole}))
                 staged.replace(_path(plan, suite))
             finally:
                 staged.unlink(missing_ok=True)
