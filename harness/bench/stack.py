@@ -58,4 +58,5 @@ def rebuilds(scratch: Path) -> bool:
 
 
 def _layers(environment: DockerEnvironment) -> list[str]:
-    return environment.engine.api.inspect_image(environment.image_digest)["RootFS"]["Layers"]
+    image = environment.engine.api.inspect_image(environment.image_digest)  # type: ignore[no-untyped-call]
+    return image["RootFS"]["Layers"]
