@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", default=["*/*/*/2"], help="the cells of `launches`")
     parser.add_argument("--only", action="append", choices=PARTS, help="repeatable; default: every part")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, help="cells at once, for every way of launching; default: as `run` has it")
+    parser.add_argument("--jobs", type=int, help="cells at once, for every way of launching; default: cores + 1")
     parser.add_argument("--durations", type=Path, default=Path("results/latest"), help="the run that is simulated")
     arguments = parser.parse_args()
     wanted, agreed = arguments.only or PARTS, True

@@ -1,5 +1,6 @@
 """The same cells launched three ways: by the baseline, by `--isolate`, and by a warm worker."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,9 +36,11 @@ def _outcomes(cells: Mapping[str, Sequence[Check]]) -> set[tuple[str, str, str]]
 
 
 def _run(words: Sequence[str | Path], scratch: Path) -> tuple[float, Record]:
-    options = ("--runtime", "docker", "--accelerator", "cpu", "--results", scratch / "results")
-    seconds = trainmatrix("run", *words, *options, allowed=(0, 1, 3)).seconds
-    return seconds, Record.model_validate_json((scratch / "results/latest/results.json").read_bytes())
+    # A folder of its own, so that a run which never began cannot be taken for the one before it.
+    results = Path(tempfile.mkdtemp(dir=scratch))
+    options = ("--runtime", "docker", "--accelerator", "cpu", "--results", results)
+    seconds = trainmatrix("run", *words, *options, allowed=(0, 1)).seconds
+    return seconds, Record.model_validate_json((results / "latest/results.json").read_bytes())
 
 
 def _round(plan: Plan, suite: str, jobs: int, scratch: Path) -> tuple[Round, bool]:
@@ -84,7 +87,7 @@ def real_cells(patterns: Sequence[str], rounds: int, jobs: int | None, scratch: 
         measured[suite] = [one for one, _ in results]
         agreed &= all(same for _, same in results)
         _report(suite, counts[suite], [[one] for one in measured[suite]])
-    # A suite that starts its own workers pays for their imports in every cell, whoever launches it.
+    # A suite that starts its own workers, as Ray's does, pays for that in every cell, whoever launches it.
     if forked := [suite for suite in measured if plan.suites[suite].launch == "ranks"]:
         together = list(zip(*(measured[suite] for suite in forked), strict=True))
         _report("the suites with forked ranks", sum(counts[suite] for suite in forked), together)

@@ -1,19 +1,25 @@
 """Planning against importing torch, all images against torch's, and what a change rebuilds."""
 
+import compileall
 import shutil
 from pathlib import Path
 
 from baseline import environment_of, in_container
 from figures import spread, trainmatrix
 
+import trainmatrix as package
 from trainmatrix.runtimes.docker import DockerEnvironment
 from trainmatrix.suites import find_suites
 
 _IMPORT = "import time; began = time.perf_counter(); import torch; print(time.perf_counter() - began)"
 _VERSION = "from importlib.metadata import version; print(version('lightning'))"
+# Lightning is under 1% of its image, and torch or any of the CUDA libraries far more.
+_OWN_LAYER = 0.02
 
 
 def planning(rounds: int) -> None:
+    # As torch is in its image. A checkout has no bytecode where PYTHONDONTWRITEBYTECODE is set.
+    compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     torch = environment_of(next(suite for suite in find_suites() if suite.name == "torch"))
     shares = [
         trainmatrix("plan").seconds / float(in_container(torch, ["python", "-c", _IMPORT], {})) for _ in range(rounds)
@@ -26,19 +32,15 @@ def disk() -> None:
     layers: dict[tuple[object, ...], int] = {}
     sizes = {}
     for suite in find_suites():
-        environment = environment_of(suite)
-        below: tuple[object, ...] = ()
-        history = environment.engine.api.history(environment.image_digest)  # type: ignore[no-untyped-call]
-        for layer in reversed(history):
-            below = (*below, layer["Created"], layer["Size"])
-            layers[below] = layer["Size"]
-        sizes[suite.name] = sum(layer["Size"] for layer in history)
+        own = _layers(environment_of(suite))
+        layers |= {tuple(own[: height + 1]): size for height, (_, size) in enumerate(own)}
+        sizes[suite.name] = sum(size for _, size in own)
     together = sum(layers.values())
     print(f"{len(sizes)} images take {together / 1e9:.1f} GB, {together / sizes['torch']:.2f} times the torch image")
 
 
 def rebuilds(scratch: Path) -> bool:
-    """Returns whether an edited test rebuilt nothing, and another release of Lightning only that image's own layer."""
+    """Returns whether an edited test rebuilt nothing, and another release of Lightning nothing but Lightning."""
     suite = next(suite for suite in find_suites() if suite.name == "lightning")
     before = environment_of(suite)
     copy = Path(shutil.copytree(suite.directory, scratch / suite.name))
@@ -47,16 +49,16 @@ def rebuilds(scratch: Path) -> bool:
     edited = environment_of(find_suites([copy])[0])
     version = in_container(before, ["python", "-c", _VERSION], {}).decode().strip()
     other = environment_of(suite, f"lightning<{version}")
-    new = [len(set(_layers(environment)) - set(_layers(before))) for environment in (edited, other)]
-    print(
-        f"new layers, of {len(_layers(other))}: {new[0]} after editing a test, {new[1]} with an earlier Lightning",
-        flush=True,
-    )
+    kept = _layers(other)[: len(_layers(before))] == _layers(before)
+    added = sum(size for _, size in _layers(other)[len(_layers(before)) :]) / sum(size for _, size in _layers(before))
+    print(f"an edited test rebuilds {'its image' if edited.built else 'nothing'}", end="; ")
+    print(f"an earlier Lightning keeps {'every' if kept else 'NOT EVERY'} layer and adds {added:.1%} to the image")
     if other.built:
         other.engine.api.remove_image(other.name)
-    return new == [0, 1] and not edited.built
+    return kept and added < _OWN_LAYER and not edited.built
 
 
-def _layers(environment: DockerEnvironment) -> list[str]:
-    image = environment.engine.api.inspect_image(environment.image_digest)  # type: ignore[no-untyped-call]
-    return image["RootFS"]["Layers"]
+def _layers(environment: DockerEnvironment) -> list[tuple[int, int]]:
+    """When each was made, and its size, from the lowest up."""
+    history = environment.engine.api.history(environment.image_digest)  # type: ignore[no-untyped-call]
+    return [(layer["Created"], layer["Size"]) for layer in reversed(history)]
