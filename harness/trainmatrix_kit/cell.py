@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -103,12 +103,13 @@ class Cell:
         """Call `function` on rank 0 alone, and return its result on every rank. If it raises, every rank does."""
         try:
             result = function() if self.rank == 0 else None
-        except Exception as error:
-            self.gather((None, f"{type(error).__name__}: {error}"))
+        except BaseException as error:
+            # pytest's own outcomes go by their names, as neither they nor all other errors can be pickled.
+            self.gather((None, (type(error).__name__, str(error))))
             raise
         result, failure = self.gather((result, None))[0]
         if failure:
-            raise RuntimeError(f"on rank 0: {failure}")
+            _raise_again(*failure)
         return result  # type: ignore[return-value]
 
     def launcher_environment(self) -> dict[str, str]:
@@ -125,6 +126,15 @@ class Cell:
             raise RuntimeError(f"a shim must never be active on CUDA: {description}")
         if description not in self.notes.setdefault("shims", []):
             self.notes["shims"].append(description)
+
+
+def _raise_again(kind: str, message: str) -> NoReturn:
+    """With rank 0's message, since a known issue must match that of every rank."""
+    import pytest
+
+    if kind == "Skipped":
+        pytest.skip(message)
+    pytest.fail(message if kind == "Failed" else f"{kind}: {message}", pytrace=False)
 
 
 def write_whole(path: Path, value: object) -> None:

@@ -40,10 +40,29 @@ def test_resuming_is_no_pass_for_an_adapter_that_leaves_chance_out(project, igno
     assert message in ended.stdout
 
 
-def test_an_error_on_rank_0_alone_keeps_no_rank_waiting(project):
-    test = "def test_once(cell):\n  with pytest.raises(Exception, match='by zero'):\n    cell.once(lambda: 1 / 0)\n"
-    (project.folder / "suites/toy/test_own.py").write_text(f"import pytest\n{test}")
-    assert project.run("toy/ddp/fp32/2", "-k", "test_once", "--timeout", "30").returncode == 0
+def test_resuming_is_no_pass_for_an_adapter_that_shuffles_only_once(project):
+    with (project.folder / "suites/toy/toy.py").open("a") as toy:
+        toy.write("from trainmatrix_kit import Job\n")
+        toy.write("Job.window = lambda job, step, own=Job.window: own(job, step % job.steps_per_epoch)\n")
+    ended = project.run("toy/ddp/fp32/2", "-k", "test_resume")
+    assert ended.returncode == 1
+    assert "the second epoch had the order of the first" in ended.stdout
+
+
+@pytest.mark.parametrize(
+    ("call", "outcome", "message"),
+    [
+        ("1 / 0", "failed", "ZeroDivisionError: division by zero"),
+        ("pytest.fail('wrong')", "failed", "wrong"),
+        ("pytest.skip('absent')", "skipped", "absent"),
+    ],
+)
+def test_what_ends_a_check_on_rank_0_alone_ends_it_on_every_rank(project, call, outcome, message):
+    test = f"import pytest\ndef test_once(cell):\n    cell.once(lambda: {call})\n"
+    (project.folder / "suites/toy/test_own.py").write_text(test)
+    project.run("toy/ddp/fp32/2", "-k", "test_once")
+    [check] = project.cells()["toy/ddp/fp32/2"]["checks"]
+    assert (check["outcome"], check["message"]) == (outcome, message)
 
 
 def test_selftest_passes_when_every_fault_is_caught(project):

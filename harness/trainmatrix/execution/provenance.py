@@ -18,6 +18,7 @@ from trainmatrix.secrets import Masker
 from trainmatrix.settings import Settings
 
 _GENERATED = ("__pycache__", "build", "node_modules")
+_END = 8 * 2**20
 
 
 def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, masker: Masker) -> events.RunStarted:
@@ -96,10 +97,17 @@ def _digest(folder: Path, results: Path, salt: str = "") -> str:
         for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
             with contextlib.suppress(OSError):
                 if path.is_file():
-                    digest.update(os.fsencode(f"{path.relative_to(folder)}\0"))
-                    with path.open("rb") as file:
-                        digest.update(hashlib.file_digest(file, "sha256").digest())
+                    digest.update(os.fsencode(f"{path.relative_to(folder)}\0{path.stat().st_size}\0"))
+                    digest.update(_ends(path))
     return digest.hexdigest()[:16]
+
+
+def _ends(path: Path) -> bytes:
+    """The whole of a source file, and enough of a dataset that may have gigabytes."""
+    with path.open("rb") as file:
+        head = file.read(_END)
+        file.seek(max(len(head), path.stat().st_size - _END))
+        return head + file.read(_END)
 
 
 def _is_source(folder: Path, results: Path) -> bool:

@@ -119,6 +119,10 @@ def without_chance(trials: Trials, job: Job) -> list[str]:
     epochs = [account.samples[: len(account.samples) * job.steps_per_epoch // job.steps] for account in trained]
     if all(epoch == sorted(epoch) for epoch in epochs):
         lines.append("the samples came in order although the job shuffles, so resuming proves nothing of their order")
+    if all(
+        account.samples[len(epoch) : 2 * len(epoch)] == epoch for account, epoch in zip(trained, epochs, strict=True)
+    ):
+        lines.append("the second epoch had the order of the first, so resuming proves nothing of the epoch's number")
     undropped = trials.train(replace(job, dropout=0.0, steps=1))
     if all(one.losses[:1] == other.losses for one, other in zip(trained, undropped, strict=True)):
         # Losses that are reported in 16 bits may agree by chance.

@@ -7,7 +7,6 @@ Name `trainmatrix_kit.pytorch.deepspeed_warm_up` in the suite's `preload`, and s
 import importlib
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -126,13 +125,13 @@ class Observer:
 
     def evidence(self, witness: Witness) -> Evidence:
         """All ranks must call this."""
-        seen = evidence(
+        return evidence(
             witness,
             parameters=holding(_stored(parameter) for parameter in self.engine.module.parameters()),
             optimizer=holding(optimizer_state(basic_optimizer(self.engine))),
             gradients=self.gradients,
+            accumulated=self.accumulated,
         )
-        return replace(seen, accumulated=self.accumulated)
 
 
 def _stored(parameter: Tensor) -> Tensor:

@@ -37,7 +37,12 @@ def optimizer_state(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def evidence(
-    witness: Witness, *, parameters: Holding, optimizer: Holding, gradients: Holding | None = None
+    witness: Witness,
+    *,
+    parameters: Holding,
+    optimizer: Holding,
+    gradients: Holding | None = None,
+    accumulated: Holding | None = None,
 ) -> Evidence:
     """All ranks must call this, as it asks the default process group who is there."""
     ranks, backend = [0], None
@@ -56,4 +61,5 @@ def evidence(
         parameters=parameters,
         optimizer=optimizer,
         gradients=gradients,
+        accumulated=accumulated,
     )
