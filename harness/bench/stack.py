@@ -49,8 +49,9 @@ def rebuilds(scratch: Path) -> bool:
     edited = environment_of(find_suites([copy])[0])
     version = in_container(before, ["python", "-c", _VERSION], {}).decode().strip()
     other = environment_of(suite, f"lightning<{version}")
-    kept = _layers(other)[: len(_layers(before))] == _layers(before)
-    added = sum(size for _, size in _layers(other)[len(_layers(before)) :]) / sum(size for _, size in _layers(before))
+    old, new = _layers(before), _layers(other)
+    kept = new[: len(old)] == old
+    added = sum(size for _, size in new[len(old) :]) / sum(size for _, size in old)
     print(f"an edited test rebuilds {'its image' if edited.built else 'nothing'}", end="; ")
     print(f"an earlier Lightning keeps {'every' if kept else 'NOT EVERY'} layer and adds {added:.1%} to the image")
     if other.built:
