@@ -12,22 +12,27 @@ from trainmatrix_kit import compat
 if TYPE_CHECKING:
     from trainmatrix_kit.adapter import Adapter, Evidence, Holding, Layout, Reading, Trained
     from trainmatrix_kit.cell import Cell
-    from trainmatrix_kit.job import AdamW, Batch, Job, Sgd, Step
+    from trainmatrix_kit.job import Adam, AdamW, Batch, Event, Job, Sgd, Step
+    from trainmatrix_kit.traits import Offer, Trait
     from trainmatrix_kit.workloads import Workload
 
 __all__ = [
+    "Adam",
     "AdamW",
     "Adapter",
     "Batch",
     "Cell",
+    "Event",
     "Evidence",
     "Holding",
     "Job",
     "Layout",
+    "Offer",
     "Reading",
     "Sgd",
     "Step",
     "Trained",
+    "Trait",
     "Workload",
 ]
 
@@ -37,7 +42,7 @@ compat.install()
 def __getattr__(name: str) -> Any:
     # Imported on first use, because NumPy reads its thread settings on import and the worker must set them first.
     if name in __all__:
-        for module in ("cell", "workloads", "job", "adapter"):
+        for module in ("cell", "workloads", "job", "adapter", "traits"):
             if name in (found := vars(import_module(f"{__name__}.{module}"))):
                 return found[name]
     if f"{__name__}.{name}" in compat.MOVED:

@@ -59,6 +59,8 @@ class Evidence:
     logit_gradient: float | None = None
     #: The collectives' library, such as "nccl" or "gloo".
     backend: str | None = None
+    #: The names of the traits that were seen at work, such as a kernel that ran.
+    observed: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +82,8 @@ class Trained:
     learning_rates: list[float] = field(default_factory=list)
     #: The numbers of the samples that went through this rank's embedding, in order.
     samples: list[int] = field(default_factory=list)
+    #: The loss that each "evaluate" event found. Empty on a rank that never sees the loss.
+    evaluations: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +102,9 @@ class Adapter(Protocol):
     With `launch = "ranks"` each method is called on every rank and returns that rank's result. With
     `launch = "single"` it starts `job.devices` workers itself and returns a list of their results, by rank.
 
-    Two more methods are optional. Without `layout(job) -> Layout` the claim is data parallelism, and without
-    `read(job) -> Reading` the check `test_data` skips.
+    More methods are optional. Without `layout(job) -> Layout` the claim is data parallelism. Without
+    `read(job) -> Reading` the check `test_data` skips, and without `offer(job) -> Offer` `test_combinations` and
+    `test_wide` do. `test_loaders` needs `loader_offer(job) -> Offer` and `load(job) -> Loaded`.
     """
 
     def train(self, job: Job) -> Trained | list[Trained]: ...

@@ -11,6 +11,11 @@ from trainmatrix_kit.exchange import FileExchange
 from trainmatrix_kit.launcher import LAUNCHER_VARIABLES
 from trainmatrix_kit.wire.names import CellName
 
+#: The note in which a check that fails leaves more messages, by label. Each is judged apart against known issues.
+FURTHER_FAILURES = "further"
+#: The note of a check that failed only because the framework raised.
+ONLY_RAISED = "raised"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cell(FileExchange):
@@ -20,6 +25,8 @@ class Cell(FileExchange):
     devices: int
     accelerator: str
     seed: int
+    #: True on CUDA, and with `--thorough`: the checks then include what takes long on CPU ranks.
+    thorough: bool = False
     #: The values of the cell's further axes, such as those of `[matrix.axes]`.
     axes: Mapping[str, str] = field(default_factory=dict, compare=False)
     #: What the report will show for the current check.
@@ -42,6 +49,7 @@ class Cell(FileExchange):
             rank=int(env.get("RANK", 0)),
             processes=int(env.get("WORLD_SIZE", 1)),
             seed=int(env.get("TRAINMATRIX_SEED", 0)),
+            thorough=env.get("TRAINMATRIX_ACCELERATOR") == "cuda" or env.get("TRAINMATRIX_THOROUGH") == "1",
             scratch=Path(env.get("TRAINMATRIX_SCRATCH") or Path(tempfile.gettempdir(), shared)),
         )
 
@@ -54,9 +62,14 @@ class Cell(FileExchange):
         """The environment for a launcher that a test starts: this process's, without torchrun's rank variables."""
         return {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
 
+    @property
+    def shares_devices(self) -> bool:
+        """Whether more processes can start on the GPUs that this cell's ranks hold."""
+        return not os.environ.get("TRAINMATRIX_EXCLUSIVE_GPUS")
+
     def require_shared_devices(self) -> None:
         """Skip the check if it cannot start more processes on the GPUs that this cell's ranks hold."""
-        if os.environ.get("TRAINMATRIX_EXCLUSIVE_GPUS"):
+        if not self.shares_devices:
             import pytest
 
             pytest.skip("it starts more ranks on the same GPUs, which EXCLUSIVE_PROCESS mode forbids")

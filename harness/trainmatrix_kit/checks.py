@@ -1,11 +1,14 @@
 """The checks that every cell gets. A suite takes them with `from trainmatrix_kit.checks import *`."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from trainmatrix_kit.job import AdamW
-from trainmatrix_kit.judges import arithmetic, effect, identity, loading, scaling
+from trainmatrix_kit import traits
+from trainmatrix_kit.exploring import explore
+from trainmatrix_kit.job import AdamW, Job
+from trainmatrix_kit.judges import arithmetic, combined, effect, identity, loaders, loading, scaling
 from trainmatrix_kit.trials import Trials
 from trainmatrix_kit.workloads.reference import reference
 
@@ -20,6 +23,9 @@ __all__ = [  # noqa: RUF022
     "test_reshard",
     "test_data",
     "test_overflow",
+    "test_combinations",
+    "test_loaders",
+    "test_wide",
 ]
 
 
@@ -122,3 +128,40 @@ def test_overflow(trials: Trials) -> None:
     trained = trials.train(job)
     trials.cell.record(**{"loss scales": trained[0].loss_scales})
     require(scaling.around_overflow(job, trained, step=1) + arithmetic.against_reference(trials, job))
+
+
+def test_combinations(trials: Trials) -> None:
+    """Models, options and mid-run events as people combine them match the reference, also after resuming."""
+    # An epoch has three steps, so the last step begins another.
+    job = trials.job(samples=48)
+    offer = _offer(trials, job).without(traits.WIDE)
+    explore(trials.cell, job, offer, partial(combined.against_traits, trials))
+
+
+def test_loaders(trials: Trials) -> None:
+    """Loaders as people build them give each rank its samples and random numbers, also after resuming."""
+    if not hasattr(trials.adapter, "loader_offer"):
+        pytest.skip("the adapter has no `loader_offer(job)`, which names the traits that its `load(job)` honours")
+    if trials.cell.precision != "fp32" and not trials.cell.thorough:
+        pytest.skip("loaders are checked in fp32; --thorough checks them in every precision")
+    # An epoch has four batches, or three without the last. Training goes on into a third.
+    job = trials.job(steps=9)
+    explore(trials.cell, job, trials.adapter.loader_offer(job), partial(loaders.against_traits, trials))
+
+
+def test_wide(trials: Trials) -> None:
+    """A workload that is large enough for tensor cores, flash attention and several buckets matches the reference."""
+    job = trials.job(steps=2, batch_size=8)
+    offer = _offer(trials, job)
+    if reason := offer.why_not(traits.WIDE):
+        pytest.skip(f"the wide workload is not trained: {reason}")
+    if not trials.cell.thorough:
+        pytest.skip("the wide workload is slow on CPU ranks; --thorough trains it")
+    kernels = offer.only(traits.ADAMW, *traits.KERNELS)
+    explore(trials.cell, traits.WIDE.change(job), kernels, partial(combined.against_traits, trials), pairs=False)
+
+
+def _offer(trials: Trials, job: Job) -> traits.Offer:
+    if not hasattr(trials.adapter, "offer"):
+        pytest.skip("the adapter has no `offer(job)`, which returns an `Offer` of the traits that its `train` honours")
+    return trials.adapter.offer(job)

@@ -1,5 +1,6 @@
 """Passes values between a cell's processes through files, so that checks never rely on the collectives under test."""
 
+import math
 import os
 import pickle
 import re
@@ -10,6 +11,18 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
+
+#: The seconds that a rank which has raised waits for the others to do the same.
+_PATIENCE = 10.0
+
+
+class EveryRankError(Exception):
+    """Every rank raised in the same call, so they can go on together. Its message is rank 0's error."""
+
+
+@dataclass(frozen=True)
+class _Raised:
+    message: str
 
 
 @dataclass
@@ -50,6 +63,28 @@ class FileExchange:
         write_atomically(folder / str(self.rank), value)
         return [_wait_and_read(folder / str(rank)) for rank in range(self.processes)]
 
+    def gather_call(self, function: Callable[[], T]) -> list[T]:
+        """Every rank's result of `function`. If it raises on all of them, all raise the same `EveryRankError`.
+
+        An error on only some ranks is raised as it is, because the ranks' collectives may then be out of step.
+        """
+        folder = self.directory("gather")
+        files = [folder / str(rank) for rank in range(self.processes)]
+        try:
+            result = function()
+        except Exception as error:
+            write_atomically(files[self.rank], _Raised(f"{type(error).__name__}: {error}"))
+            if not _appear(files, _PATIENCE) or not all(isinstance(_wait_and_read(file), _Raised) for file in files):
+                raise
+            raise EveryRankError(_wait_and_read(files[0]).message) from error
+        if self.processes == 1:
+            return [result]
+        write_atomically(files[self.rank], result)
+        results = [_wait_and_read(file) for file in files]
+        if raised := [(rank, one) for rank, one in enumerate(results) if isinstance(one, _Raised)]:
+            raise RuntimeError(f"rank {raised[0][0]} raised {raised[0][1].message}")
+        return results
+
     def barrier(self) -> None:
         self.gather(None)
 
@@ -83,9 +118,16 @@ def write_atomically(path: Path, value: object) -> None:
     partial.replace(path)
 
 
-def _wait_and_read(path: Path) -> Any:
-    pause = 0.0005
-    while not path.exists():
+def _appear(paths: list[Path], seconds: float) -> bool:
+    pause, end = 0.0005, time.monotonic() + seconds
+    while not all(path.exists() for path in paths):
+        if time.monotonic() > end:
+            return False
         time.sleep(pause)
         pause = min(pause * 1.5, 0.02)
+    return True
+
+
+def _wait_and_read(path: Path) -> Any:
+    _appear([path], math.inf)
     return pickle.loads(path.read_bytes())

@@ -1,12 +1,16 @@
 """A job: the training that a check asks of an adapter."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from trainmatrix_kit.workloads import IGNORE, Array, Weights, Workload
+
+if TYPE_CHECKING:
+    from trainmatrix_kit.traits import Trait
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,26 @@ class AdamW:
     betas: tuple[float, float] = (0.9, 0.99)
     eps: float = 0.03
     weight_decay: float = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(AdamW):
+    """Its weight decay is added to the gradient, and so passes through the moments."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happens just before a micro-batch. Only unfreezing may change what training computes."""
+
+    #: "save" writes a checkpoint into `folder`. "evaluate" finds the mean loss of `Job.evaluation_batch()` in
+    #: evaluation mode, without gradients. "read" takes the model's and the optimizer's state dicts, and drops them.
+    #: "unfreeze" makes `tensors`, which are frozen until then, trainable.
+    kind: Literal["save", "evaluate", "read", "unfreeze"]
+    #: Both are counted from 0.
+    step: int
+    micro_batch: int = 0
+    folder: Path | None = None
+    tensors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -84,6 +108,19 @@ class Job:
     #: The model that is trained, with its initial weights, data and reference.
     workload: Workload = Workload()  # noqa: RUF009 (it is frozen)
 
+    # The fields below keep their defaults unless the adapter offers a trait that sets them.
+    #: The names of the job's traits.
+    traits: tuple[str, ...] = ()
+    #: The `options` of those traits, merged.
+    options: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    events: tuple[Event, ...] = ()
+    #: If set, biases and norms form a second parameter group, with this multiple of the rate and no weight decay.
+    second_group: float | None = None
+    #: If given, `lr_factor` of each step, for a schedule of the framework's own.
+    lr_factors: tuple[float, ...] = ()
+    #: For the reference only: a tensor that no rank used in a step is updated with a zero gradient, and not left alone.
+    zero_if_unused: bool = False
+
     def __post_init__(self) -> None:
         if self.overflowing_sample is not None and "embed.tokens.weight" in self.workload.frozen:
             raise ValueError("an overflow is put into the gradient of embed.tokens.weight, which this workload freezes")
@@ -92,12 +129,42 @@ class Job:
         """A job that resumes starts from other weights, so that a tensor which is not loaded gives a wrong result."""
         return self.workload.initial_weights(self.seed, draw=1 if self.resume_from else 0)
 
+    def initial_buffers(self) -> Weights:
+        return self.workload.initial_buffers(self.seed, draw=1 if self.resume_from else 0)
+
+    def has(self, trait: "Trait") -> bool:
+        return trait.name in self.traits
+
+    def events_before(self, step: int, micro_batch: int = 0) -> list[Event]:
+        """Unfreezing comes last, so that a job which resumes from a checkpoint of that moment unfreezes too."""
+        due = [event for event in self.events if (event.step, event.micro_batch) == (step, micro_batch)]
+        return sorted(due, key=lambda event: event.kind == "unfreeze")
+
+    def unfrozen_after(self, step: int = -1) -> list[str]:
+        """The tensors that are frozen in this step and trained later. They are in the optimizer throughout."""
+        return [name for event in self.events if event.step > step for name in event.tensors]
+
+    def in_second_group(self, name: str) -> bool:
+        """`name` is a tensor's, with or without the prefixes that wrappers add."""
+        return self.second_group is not None and (name.endswith("bias") or "norm" in name)
+
+    @property
+    def second_optimizer(self) -> Sgd | AdamW:
+        """The settings of the second parameter group."""
+        second = replace(self.optimizer, lr=self.optimizer.lr * (self.second_group or 1))
+        return replace(second, weight_decay=0.0) if isinstance(second, AdamW) else second
+
+    def evaluation_batch(self) -> Batch:
+        return self.dataset(16)
+
     def random_seed(self, rank: int) -> int:
         """The seed for dropout's generator. Like the initial weights, it is different in a job that resumes."""
         return (self.seed + 1000 * rank + (500 if self.resume_from else 0)) % 2**32
 
     def lr_factor(self, step: int) -> float:
         """What the optimizer's learning rate is multiplied by in this step, counted from 0."""
+        if self.lr_factors:
+            return self.lr_factors[min(step, len(self.lr_factors) - 1)]
         return 1 / (1 + self.lr_decay * step)
 
     def dataset(self, size: int | None = None) -> Batch:

@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from trainmatrix_kit.cell import Cell
+from trainmatrix_kit.cell import ONLY_RAISED, Cell
 from trainmatrix_kit.wire.protocol import FAULT_ASSERTED, FAULT_FIRED
 
 
@@ -54,7 +54,7 @@ class FaultPlugin:
         except (pytest.fail.Exception, AssertionError) as failure:
             # An assertion inside the framework does not count: selftest asks whether the checks catch silent faults.
             ours = isinstance(failure, pytest.fail.Exception) or _raised_by_a_test(failure)
-            self._cell.record(**{FAULT_ASSERTED: ours})
+            self._cell.record(**{FAULT_ASSERTED: ours and not self._cell.notes.get(ONLY_RAISED)})
             raise
         finally:
             self._cell.record(**{FAULT_FIRED: _marker().exists()})

@@ -3,9 +3,13 @@
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import pytest
+
 from trainmatrix_kit.adapter import Adapter, Layout, Reading, Trained
 from trainmatrix_kit.cell import Cell
+from trainmatrix_kit.exchange import EveryRankError
 from trainmatrix_kit.job import Job
+from trainmatrix_kit.loaders import Loaded
 from trainmatrix_kit.resizing import ResizedJob, run_on_extra_ranks
 
 T = TypeVar("T")
@@ -44,6 +48,22 @@ class Trials:
                 results = self.cell.gather(self.adapter.train(job))
             self._trained[job] = _by_rank(results, Trained, job)
         return self._trained[job]
+
+    def attempt(self, job: Job, *, new_processes: bool = False) -> list[Trained]:
+        """Like `train`, but never cached. It raises `EveryRankError` where the ranks can go on to another job."""
+        if self.cell.processes == self.cell.devices and (new_processes or job.devices != self.cell.devices):
+            try:
+                results = run_on_extra_ranks(self.cell, job.devices, ResizedJob(self._nodeid, job))
+            except (RuntimeError, pytest.fail.Exception) as error:
+                raise EveryRankError(str(error).removeprefix("RuntimeError: ")) from error
+        else:
+            results = self.cell.gather_call(lambda: self.adapter.train(job))
+        return _by_rank(results, Trained, job)
+
+    def load(self, job: Job) -> list[Loaded]:
+        """The batches that each rank's loader gave. It raises as `attempt` does."""
+        adapter: Any = self.adapter
+        return _by_rank(self.cell.gather_call(lambda: adapter.load(job)), Loaded, job)
 
     def read(self, job: Job) -> list[Reading] | None:
         """Each rank's reading, or None if the adapter has no `read`."""

@@ -8,7 +8,7 @@ from pipeline import Pipeline
 from strategies import Ddp, Fsdp, Fsdp2, Hsdp, Single, TensorParallel, Zero1
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainmatrix_kit import Job, Layout, Reading, Trained, pytorch
+from trainmatrix_kit import Job, Layout, Offer, Reading, Trained, pytorch, traits
 
 STRATEGIES: dict[str, type[Single]] = {
     "single": Single,
@@ -24,6 +24,10 @@ STRATEGIES: dict[str, type[Single]] = {
 
 def layout(job: Job) -> Layout:
     return STRATEGIES[job.strategy].layout(job.devices)
+
+
+def offer(job: Job) -> Offer:
+    return Offer(traits=traits.COMMON, declined={traits.ASYNCHRONOUS_SAVES: "this loop saves synchronously"})
 
 
 def train(job: Job) -> Trained:
@@ -44,10 +48,23 @@ def train(job: Job) -> Trained:
         pytorch.set_random_state(device, state["random"])
         start = state["step"]
 
+    def save(folder: Path, steps: int) -> None:
+        strategy.save(folder)
+        state = {"scheduler": scheduler.state_dict(), "scaler": scaler.state_dict(), "step": steps}
+        torch.save({**state, "random": pytorch.random_state(device)}, _own_file(folder))
+
+    events = pytorch.Events(
+        job=job,
+        model=strategy.model,
+        wrapped=strategy.module,
+        save=save,
+        read=strategy.state_dicts,
+        forward=strategy.logits,
+    )
     losses, norms, scales, rates = [], [], [], []
     for step in job.schedule(strategy.replica, strategy.replicas, start):
         optimizer.zero_grad()
-        losses += strategy.backward(step)
+        losses += strategy.backward(step, events)
         if job.clip:
             scaler.unscale_(optimizer)
             norms.append(float(strategy.clip(job.clip)))
@@ -60,9 +77,7 @@ def train(job: Job) -> Trained:
             scales.append(scaler.get_scale())
 
     if job.save_to:
-        strategy.save(job.save_to)
-        state = {"scheduler": scheduler.state_dict(), "scaler": scaler.state_dict(), "step": job.steps}
-        torch.save({**state, "random": pytorch.random_state(device)}, _own_file(job.save_to))
+        save(job.save_to, job.steps)
 
     evidence = pytorch.evidence(
         strategy.model.witness,
@@ -77,6 +92,7 @@ def train(job: Job) -> Trained:
         loss_scales=scales,
         learning_rates=rates,
         samples=strategy.model.witness.samples,
+        evaluations=events.evaluations,
         evidence=evidence,
     )
 

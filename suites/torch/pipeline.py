@@ -56,12 +56,13 @@ class Pipeline(Split):
     def _scaled_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.scaler.scale(pytorch.loss_sum(logits, labels) / self.labels)
 
-    def backward(self, step: Step) -> list[float]:
+    def backward(self, step: Step, events: pytorch.Events) -> list[float]:
         self.labels = step.labels
         # A scaler is set up by its first use, and only the last stage has a loss to use it on.
         scale = self.scaler.scale(torch.ones((), device=self.device))
         total = torch.zeros((), device=self.device)
-        for batch in step.batches:
+        for position, batch in enumerate(step.batches):
+            events.before(step.index, position)
             tokens, labels = (torch.from_numpy(array).to(self.device) for array in (batch.tokens, batch.labels))
             losses: list[Tensor] = []
             with self.autocast():

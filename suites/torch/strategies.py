@@ -47,7 +47,7 @@ class Single:
         return self.model
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        return pytorch.optimizer_for(self.job, self.module.parameters())
+        return pytorch.optimizer_for(self.job, pytorch.parameter_groups(self.job, self.module.named_parameters()))
 
     def autocast(self) -> AbstractContextManager[None]:
         if self.autocasts and self.dtype != torch.float32:
@@ -58,10 +58,18 @@ class Single:
         """Gradients are reduced after a step's last micro-batch only."""
         return nullcontext() if sync or not hasattr(self.module, "no_sync") else self.module.no_sync()
 
-    def backward(self, step: Step) -> list[float]:
+    def logits(self, tokens: Tensor) -> Tensor | None:
+        with self.autocast():
+            return self.module(tokens.to(self.device))
+
+    def state_dicts(self) -> list[dict[str, object]]:
+        return [self.module.state_dict(), self.optimizer.state_dict()]
+
+    def backward(self, step: Step, events: pytorch.Events) -> list[float]:
         """Accumulate the step's gradients, and return its loss if this rank has it."""
         total = torch.zeros((), device=self.device)
-        for batch in step.batches:
+        for position, batch in enumerate(step.batches):
+            events.before(step.index, position)
             tokens, labels = (torch.from_numpy(array).to(self.device) for array in (batch.tokens, batch.labels))
             with self.syncing(batch is step.batches[-1]):
                 with self.autocast():

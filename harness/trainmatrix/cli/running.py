@@ -215,4 +215,5 @@ def _variables(plan: "Plan", settings: Settings, planned: "PlannedCell") -> dict
         **planned.cell.variables(),
         "TRAINMATRIX_ACCELERATOR": plan.hardware.accelerator,
         "TRAINMATRIX_SEED": str(settings.seed),
+        "TRAINMATRIX_THOROUGH": str(int(settings.thorough)),
     }

@@ -216,6 +216,12 @@ class Settings(Table):
         whole(0, 2**32 - 1),
         _Decisive("--seed N", "Another draw of the workload's weights and data.", _HOW, _SHELL),
     ] = 0
+    thorough: Annotated[
+        Flag,
+        _Decisive(
+            "--thorough/--no-thorough", "Check on CPU as on CUDA: the wide workload, and more traits.", _HOW, _SHELL
+        ),
+    ] = False
     strict: Annotated[
         Flag, Option("--strict/--no-strict", "A cell that is skipped or flaky fails the run.", _HOW, _RUN)
     ] = False

@@ -71,6 +71,7 @@ def run_request(
         env={**given, **planned.env},
         gpus=list(gpus),
         seed=settings.seed,
+        thorough=settings.thorough,
         timeout=planned.timeout,
         keyword=planned.keyword or settings.keyword,
         own_settings=settings_file(suite.directory) is not None,

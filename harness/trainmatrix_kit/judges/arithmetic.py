@@ -55,7 +55,7 @@ def against_reference(trials: Trials, job: Job, accounts: Sequence[Trained] | No
         lines.append(f"wrong: {listed(names)}")
     if tensors and series:
         lines.append(f"{series[0].deviation.describe(job.precision)}: {series[0].deviation.pattern}")
-    return lines + (_wrong_samples(job, trained) if accounts is None else [])
+    return lines + (wrong_samples(job, trained) if accounts is None else [])
 
 
 def _gaps(job: Job, trained: Sequence[Trained]) -> list[str]:
@@ -121,7 +121,7 @@ def _first_wrong_step(trials: Trials, job: Job, series: Sequence[_RankDeviation]
     return latest
 
 
-def _wrong_samples(job: Job, trained: Sequence[Trained]) -> list[str]:
+def wrong_samples(job: Job, trained: Sequence[Trained]) -> list[str]:
     # Ranks that split the model rather than the data see the same samples, and count once.
     seen = Counter(sample for share in {tuple(account.samples) for account in trained} for sample in share)
     expected = Counter(int(sample) for step in range(job.steps) for sample in job.window(step))

@@ -20,7 +20,7 @@ def against_layout(job: Job, layout: Layout, trained: Sequence[Trained]) -> list
     parameters, optimizer = [seen.parameters for seen in evidence], [seen.optimizer for seen in evidence]
     slack, total, trainable = _SLACK[layout.uneven], job.workload.parameter_count, job.workload.trainable_count
     lines = [
-        *_precision(job, trained),
+        *wrong_precision(job, trained),
         *_world(job, layout, trained),
         *_shares("parameters", parameters, total, layout.parameter_shards, slack),
         *_shares("optimizer state", optimizer, trainable, layout.optimizer_shards, slack),
@@ -81,6 +81,10 @@ def _grouped(complaints: Sequence[str | None]) -> Iterator[str]:
 
 def _kinds(devices: frozenset[str]) -> set[str]:
     return {device.partition(":")[0] for device in devices}
+
+
+def wrong_precision(job: Job, trained: Sequence[Trained]) -> list[str]:
+    return list(_precision(job, trained))
 
 
 def _precision(job: Job, trained: Sequence[Trained]) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """The workload as a torch module, and ways to observe it, for every adapter whose framework is built on torch."""
 
+from trainmatrix_kit.pytorch.events import Events
+from trainmatrix_kit.pytorch.loading import loaded_batch, loader_arguments
 from trainmatrix_kit.pytorch.model import Block, Transformer, loss_sum
 from trainmatrix_kit.pytorch.observe import arrays, evidence, holding, optimizer_state, whole
 from trainmatrix_kit.pytorch.setup import (
@@ -12,6 +14,7 @@ from trainmatrix_kit.pytorch.setup import (
     mesh,
     optimizer_for,
     optimizer_settings,
+    parameter_groups,
     random_state,
     schedule_for,
     seed,
@@ -22,6 +25,7 @@ from trainmatrix_kit.pytorch.setup import (
 __all__ = [
     "DTYPES",
     "Block",
+    "Events",
     "Samples",
     "Transformer",
     "arrays",
@@ -31,11 +35,14 @@ __all__ = [
     "evidence",
     "holding",
     "join_ranks",
+    "loaded_batch",
+    "loader_arguments",
     "loss_sum",
     "mesh",
     "optimizer_for",
     "optimizer_settings",
     "optimizer_state",
+    "parameter_groups",
     "random_state",
     "schedule_for",
     "seed",

@@ -1,13 +1,19 @@
 """The workload as a torch module. It records the samples it sees, and the dtype and device of its matrix products."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
+from trainmatrix_kit import traits
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.workloads import IGNORE, Workload
+from trainmatrix_kit.workloads.autodiff import LORA_SCALE
+from trainmatrix_kit.workloads.transformer import LORA_TARGETS
 
 
 @dataclass
@@ -18,6 +24,8 @@ class Witness:
     matmul_devices: set[str] = field(default_factory=set)
     samples: list[int] = field(default_factory=list)
     logit_gradient: float | None = None
+    #: The names of the traits that were seen at work.
+    observed: set[str] = field(default_factory=set)
 
     def note_logit_gradient(self, gradient: Tensor) -> None:
         self.logit_gradient = max(self.logit_gradient or 0.0, float(gradient.abs().max()))
@@ -40,6 +48,10 @@ class Embed(nn.Module):
         self.workload = workload = job.workload
         self.tokens = nn.Embedding(workload.vocabulary, workload.width)
         self.positions = nn.Embedding(workload.length, workload.width)
+        if workload.branch_samples:
+            self.branch = nn.Linear(workload.width, workload.width)
+        if workload.buffers:
+            self.register_buffer("gain", torch.from_numpy(job.initial_buffers()["embed.gain"]), persistent=False)
         self.witness, self.overflowing_sample = witness, job.overflowing_sample
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -52,7 +64,14 @@ class Embed(nn.Module):
                 # Only one element of one tensor overflows, so that after sharding only one rank sees it.
                 row = samples.index(self.overflowing_sample)
                 x.register_hook(lambda gradient: _overflow(gradient, row))
-        return x + self.positions(torch.arange(self.workload.length, device=tokens.device))
+        x = x + self.positions(torch.arange(self.workload.length, device=tokens.device))
+        if self.workload.buffers:
+            x = x * self.gain.to(x.dtype)
+        return self._with_branch(tokens, x) if self.workload.branch_samples else x
+
+    def _with_branch(self, tokens: Tensor, x: Tensor) -> Tensor:
+        rows = [sample in self.workload.branch_samples for sample in self.workload.identify(tokens.cpu().numpy())]
+        return x + self.branch(x) * x.new_tensor(rows)[:, None, None] if any(rows) else x
 
 
 class Norm(nn.LayerNorm):
@@ -72,10 +91,11 @@ class Norm(nn.LayerNorm):
 
 
 class Attention(nn.Module):
-    """Uses no fused kernel, because their backward passes are not bit-for-bit repeatable on GPUs."""
+    """By default it uses no fused kernel, because their backward passes are not bit-for-bit repeatable on GPUs."""
 
-    def __init__(self, workload: Workload, witness: Witness) -> None:
+    def __init__(self, workload: Workload, witness: Witness, fused: bool = False) -> None:
         super().__init__()
+        self.fused = fused
         self.query = nn.Linear(workload.width, workload.width, bias=False)
         self.key = nn.Linear(workload.width, workload.width, bias=False)
         self.value = nn.Linear(workload.width, workload.width, bias=False)
@@ -87,6 +107,9 @@ class Attention(nn.Module):
         size, length = self.head_size, x.shape[1]
         # The number of heads is left open, as under tensor parallelism a rank has only some.
         q, k, v = (part(x).unflatten(-1, (-1, size)).transpose(1, 2) for part in (self.query, self.key, self.value))
+        if self.fused:
+            mixed = self.witness.product(functional.scaled_dot_product_attention(q, k, v, is_causal=True))
+            return self.out(mixed.transpose(1, 2).flatten(2))
         scores = self.witness.product(q @ k.transpose(2, 3)) * size**-0.5
         future = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
         return self.out((scores.masked_fill(future, -torch.inf).softmax(-1) @ v).transpose(1, 2).flatten(2))
@@ -103,29 +126,77 @@ class Mlp(nn.Module):
         return self.down(functional.gelu(self.witness.product(self.up(x)), approximate="tanh"))
 
 
-class Block(nn.Module):
-    def __init__(self, job: Job, witness: Witness) -> None:
+class Mixture(nn.Module):
+    """All experts on one rank. A strategy that spreads them puts a module of its own in this one's place."""
+
+    def __init__(self, workload: Workload, witness: Witness) -> None:
         super().__init__()
-        self.norm1 = Norm(job.workload)
-        self.attention = Attention(job.workload, witness)
-        self.norm2 = Norm(job.workload)
-        self.mlp = Mlp(job.workload, witness)
-        self.dropout = nn.Dropout(job.dropout)
+        self.router = nn.Linear(workload.width + workload.experts, workload.experts, bias=False)
+        self.experts = nn.ModuleList(Mlp(workload, witness) for _ in range(workload.experts))
+
+    def router_input(self, x: Tensor) -> Tensor:
+        count = self.router.out_features
+        hint = functional.one_hot(torch.arange(x.shape[1], device=x.device) % count, count)
+        return torch.cat([x, hint.to(x.dtype).expand(len(x), -1, -1)], -1)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's weight and expert."""
+        logits = self.router(self.router_input(x))
+        return logits.to(torch.promote_types(logits.dtype, torch.float32)).softmax(-1).max(-1)
 
     def forward(self, x: Tensor) -> Tensor:
+        gate, choice = self.route(x)
+        y = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            y[choice == index] = expert(x[choice == index]).to(x.dtype)
+        return (gate[..., None] * y).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, job: Job, witness: Witness, mixture: bool = False) -> None:
+        super().__init__()
+        self.norm1 = Norm(job.workload)
+        self.attention = Attention(job.workload, witness, fused=job.has(traits.FUSED_ATTENTION))
+        self.norm2 = Norm(job.workload)
+        self.mlp: nn.Module = (Mixture if mixture else Mlp)(job.workload, witness)
+        self.dropout = nn.Dropout(job.dropout)
+        self.witness = witness
+        #: What checkpoints the activations. A framework's own function may take the place of torch's.
+        self.checkpoint: Callable[..., Tensor] | None = _checkpoint if job.has(traits.CHECKPOINTING) else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.checkpoint:
+            return self._compute(x)
+        calls: list[None] = []
+
+        def counted(x: Tensor) -> Tensor:
+            calls.append(None)
+            if len(calls) > 1:
+                self.witness.observed.add(traits.CHECKPOINTING.name)
+            return self._compute(x)
+
+        return self.checkpoint(counted, x)
+
+    def _compute(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.norm1(x))
         return x + self.dropout(self.mlp(self.norm2(x)))
+
+
+def _checkpoint(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return checkpoint(function, x, use_reentrant=False)
 
 
 class Head(nn.Module):
     def __init__(self, workload: Workload, witness: Witness) -> None:
         super().__init__()
+        self.register_buffer("gain", torch.ones(workload.width) if workload.buffers else None)
         self.norm = Norm(workload)
         self.out = nn.Linear(workload.width, workload.vocabulary)
         self.witness = witness
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.witness.product(self.out(self.norm(x)))
+        x = self.norm(x)
+        logits = self.witness.product(self.out(x if self.gain is None else x * self.gain.to(x.dtype)))
         if logits.requires_grad:
             logits.register_hook(self.witness.note_logit_gradient)
         return logits
@@ -139,15 +210,41 @@ class Transformer(nn.Module):
         workload = job.workload
         self.witness = Witness()
         self.embed = Embed(job, self.witness)
-        self.blocks = nn.ModuleList(Block(job, self.witness) for _ in range(workload.blocks))
+        mixtures = [bool(workload.experts) and index == 0 for index in range(workload.blocks)]
+        self.blocks = nn.ModuleList(Block(job, self.witness, mixture) for mixture in mixtures)
         self.head = Head(workload, self.witness)
+        self.block_order = workload.block_order
+        if workload.lora_rank:
+            self.add_lora(lora_config(workload))
         initial = {name: torch.from_numpy(value) for name, value in job.initial_weights().items()}
+        if workload.buffers:
+            initial["head.gain"] = torch.from_numpy(job.initial_buffers()["head.gain"])
         self.load_state_dict(initial | {alias: initial[name] for alias, name in workload.aliases.items()})
         for alias, name in workload.aliases.items():
             layer, _, attribute = alias.rpartition(".")
             setattr(self.get_submodule(layer), attribute, self.get_parameter(name))
         for name in workload.frozen:
             self.get_parameter(name).requires_grad_(False)
+        if job.has(traits.COMPILE):
+            self._compile(job)
+
+    def add_lora(self, config: Any) -> None:
+        import peft
+
+        peft.inject_adapter_in_model(config, self)
+
+    def _compile(self, job: Job) -> None:
+        """Only the last MLP is compiled, which takes a fraction of the time. On CPU no code is generated."""
+        backend = torch._dynamo.lookup_backend("inductor" if job.accelerator == "cuda" else "aot_eager")
+        observed = self.witness.observed
+
+        def watched(graph: Any, inputs: Any) -> Any:
+            observed.add(traits.COMPILE.name)
+            return backend(graph, inputs)
+
+        # Otherwise the graphs of an earlier job would serve this one.
+        torch._dynamo.reset()
+        self.blocks[-1].mlp.compile(backend=watched)
 
     def layers(self) -> dict[str, nn.Module]:
         """The layers in the order in which they run, keyed by the prefix of their weights' names, for pipelines."""
@@ -155,10 +252,17 @@ class Transformer(nn.Module):
         return {"embed": self.embed, **blocks, "head": self.head}
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = tokens
-        for layer in self.layers().values():
-            x = layer(x)
-        return x
+        x = self.embed(tokens)
+        for index in self.block_order:
+            x = self.blocks[index](x)
+        return self.head(x)
+
+
+def lora_config(workload: Workload) -> Any:
+    import peft
+
+    rank = workload.lora_rank
+    return peft.LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=list(LORA_TARGETS))
 
 
 def loss_sum(logits: Tensor, labels: Tensor) -> Tensor:

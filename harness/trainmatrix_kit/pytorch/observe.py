@@ -58,6 +58,7 @@ def evidence(
         logit_gradient=witness.logit_gradient,
         ranks=ranks,
         backend=backend,
+        observed=frozenset(witness.observed),
         parameters=parameters,
         optimizer=optimizer,
         gradients=gradients,

@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainmatrix_kit.job import Job, Sgd
+from trainmatrix_kit.job import Adam, AdamW, Job, Sgd
 from trainmatrix_kit.ports import await_listener
+from trainmatrix_kit.traits import FUSED_OPTIMIZER
 
 #: What each precision computes in.
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OPTIMIZERS = {Sgd: torch.optim.SGD, Adam: torch.optim.Adam, AdamW: torch.optim.AdamW}
 
 
 def device_of(accelerator: str) -> torch.device:
@@ -46,9 +48,9 @@ def ddp_settings(job: Job) -> dict[str, bool]:
 
     Reordering changes the order of its sums, so on more than two ranks a resumed run would round differently from an
     unbroken one. `find_unused_parameters` prevents it. Only jobs that shuffle compare such runs, so all other jobs keep
-    DDP's default.
+    DDP's default, unless some of their parameters really go unused.
     """
-    return {"find_unused_parameters": job.shuffle}
+    return {"find_unused_parameters": bool(job.shuffle or job.workload.branch_samples or job.unfrozen_after())}
 
 
 def start_scaler(scaler: Any, job: Job) -> None:
@@ -81,10 +83,21 @@ def mesh(device_type: str, **sizes: int) -> "dist.DeviceMesh":
 
 
 def optimizer_settings(job: Job) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-    return torch.optim.SGD if isinstance(job.optimizer, Sgd) else torch.optim.AdamW, asdict(job.optimizer)
+    kind = next(kind for own, kind in _OPTIMIZERS.items() if isinstance(job.optimizer, own))
+    return kind, asdict(job.optimizer) | ({"fused": True} if job.has(FUSED_OPTIMIZER) else {})
 
 
-def optimizer_for(job: Job, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+def parameter_groups(job: Job, named: Iterable[tuple[str, Tensor]]) -> list[dict[str, Any]]:
+    """The job's one or two groups of `model.named_parameters()`, for `optimizer_for`. Frozen tensors are among them."""
+    first: list[Tensor] = []
+    second: list[Tensor] = []
+    for name, parameter in named:
+        (second if job.in_second_group(name) else first).append(parameter)
+    groups = [{"params": first}, {"params": second, **asdict(job.second_optimizer)}]
+    return [group for group in groups if group["params"]]
+
+
+def optimizer_for(job: Job, parameters: Iterable[Tensor] | Iterable[dict[str, Any]]) -> torch.optim.Optimizer:
     kind, settings = optimizer_settings(job)
     return kind(parameters, **settings)
 

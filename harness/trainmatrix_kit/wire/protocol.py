@@ -45,6 +45,7 @@ class Run(TypedDict):
     env: dict[str, str]
     gpus: list[str]  # UUIDs, which become the cell's CUDA_VISIBLE_DEVICES
     seed: int
+    thorough: bool
     timeout: float
     keyword: str | None
     own_settings: bool  # whether the suite's folder has settings for pytest to find

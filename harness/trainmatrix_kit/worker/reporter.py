@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from trainmatrix_kit import plugin, resizing
+from trainmatrix_kit.cell import FURTHER_FAILURES
 from trainmatrix_kit.wire.masking import Masker
 from trainmatrix_kit.wire.names import check_matches
 from trainmatrix_kit.wire.protocol import TEARDOWN, Skip
@@ -184,8 +185,12 @@ class Reporter:
         if self._execution.failed:
             self._channel.send({"kind": "further", "part": part, "report": failure})
         else:
+            further = self._notes.pop(FURTHER_FAILURES, {})
             failure |= {"seconds": self._execution.seconds, "notes": {**self._notes, "teardown": part == TEARDOWN}}
             self._channel.send({"kind": "report", "report": failure, "unfinished": unfinished})
+            for label, message in further.items():
+                other = {**failure, "message": self._cut(message), "details": "", "seconds": 0.0, "notes": {}}
+                self._channel.send({"kind": "further", "part": f"[{label}]", "report": other})
         self._execution.failed = True
 
     def _failure(self, report: pytest.TestReport) -> dict[str, Any]:

@@ -32,5 +32,6 @@ def cell_variables(run: Run, scratch: Path) -> dict[str, str]:
         **CellName.from_json(run["cell"]).variables(),
         "TRAINMATRIX_ACCELERATOR": run["accelerator"],
         "TRAINMATRIX_SEED": str(run["seed"]),
+        "TRAINMATRIX_THOROUGH": str(int(run["thorough"])),
         "TRAINMATRIX_SCRATCH": str(scratch),
     }

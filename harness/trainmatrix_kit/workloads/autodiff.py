@@ -15,6 +15,9 @@ Weights = dict[str, Array]
 #: Takes the gradient of a layer's output and returns that of its input. It also stores the layer's own gradients.
 Backward = Callable[[Array], Array]
 
+#: What a low-rank adapter's output is multiplied by: PEFT's `lora_alpha / r`.
+LORA_SCALE = 2
+
 
 def _unchanged(values: Array) -> Array:
     return values
@@ -56,6 +59,9 @@ class Layers:
         self.weights = {name: self.store(value.astype(arithmetic.dtype)) for name, value in weights.items()}
         self.gradients: Weights = {}
 
+    def add_gradient(self, name: str, gradient: Array) -> None:
+        self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
+
     def product(self, left: Array, right: Array) -> Array:
         return self.operand(left) @ self.operand(right)
 
@@ -73,13 +79,32 @@ class Layers:
         weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
 
         def backward(dy: Array) -> Array:
-            self.gradients[f"{name}.weight"] = self.product(_rows(dy).T, _rows(x))
+            self.add_gradient(f"{name}.weight", self.product(_rows(dy).T, _rows(x)))
             if bias is not None:
-                self.gradients[f"{name}.bias"] = _rows(dy).sum(0)
+                self.add_gradient(f"{name}.bias", _rows(dy).sum(0))
             return self.store(self.product(dy, weight))
 
         y = self.product(x, weight.T)
         return self.store(y if bias is None else y + bias), backward
+
+    def projection(self, name: str, x: Array) -> tuple[Array, Backward]:
+        """A linear layer, with its low-rank adapter if it has one."""
+        if f"{name}.base_layer.weight" not in self.weights:
+            return self.linear(name, x)
+        y, base = self.linear(f"{name}.base_layer", x)
+        low, down = self.linear(f"{name}.lora_A.default", x)
+        extra, up = self.linear(f"{name}.lora_B.default", low)
+        return self.store(y + LORA_SCALE * extra), lambda dy: self.store(base(dy) + down(up(LORA_SCALE * dy)))
+
+    def branch(self, name: str, rows: Array, x: Array) -> tuple[Array, Backward]:
+        """Adds a linear layer's output to these samples only."""
+        y, backward = self.linear(name, x)
+        mask = rows[:, None, None].astype(x.dtype)
+        return self.store(x + mask * y), lambda dy: self.store(dy + backward(mask * dy))
+
+    def scale(self, buffer: str, x: Array) -> tuple[Array, Backward]:
+        gain = self.weights[buffer]
+        return self.store(x * gain), lambda dy: self.store(dy * gain)
 
     def norm(self, name: str, x: Array) -> tuple[Array, Backward]:
         weight = self.weights[f"{name}.weight"]
@@ -87,8 +112,8 @@ class Layers:
         unit = (x - x.mean(-1, keepdims=True)) / spread
 
         def backward(dy: Array) -> Array:
-            self.gradients[f"{name}.weight"] = _rows(dy * unit).sum(0)
-            self.gradients[f"{name}.bias"] = _rows(dy).sum(0)
+            self.add_gradient(f"{name}.weight", _rows(dy * unit).sum(0))
+            self.add_gradient(f"{name}.bias", _rows(dy).sum(0))
             du = dy * weight
             return self.store((du - du.mean(-1, keepdims=True) - unit * (du * unit).mean(-1, keepdims=True)) / spread)
 
@@ -102,12 +127,39 @@ class Layers:
 
     def mlp(self, block: str, x: Array) -> tuple[Array, Backward]:
         x, norm = self.norm(f"{block}.norm2", x)
-        h, up = self.linear(f"{block}.mlp.up", x)
+        layer = self.mixture if f"{block}.mlp.router.weight" in self.weights else self.feed_forward
+        y, backward = layer(f"{block}.mlp", x)
+        return y, lambda dy: norm(backward(dy))
+
+    def feed_forward(self, name: str, x: Array) -> tuple[Array, Backward]:
+        h, up = self.linear(f"{name}.up", x)
         c, cubic = (2 / np.pi) ** 0.5, 0.044715
         tanh = np.tanh(c * h * (1 + cubic * h * h))
-        y, down = self.linear(f"{block}.mlp.down", self.store(0.5 * h * (1 + tanh)))
+        y, down = self.linear(f"{name}.down", self.store(0.5 * h * (1 + tanh)))
         slope = 0.5 * (1 + tanh) + 0.5 * h * (1 - tanh * tanh) * c * (1 + 3 * cubic * h * h)
-        return y, lambda dy: norm(up(self.store(down(dy) * slope)))
+        return y, lambda dy: up(self.store(down(dy) * slope))
+
+    def mixture(self, name: str, x: Array) -> tuple[Array, Backward]:
+        """Each token goes to its likeliest expert, whose output is weighted by that likelihood."""
+        count = len(self.weights[f"{name}.router.weight"])
+        one_hot = np.eye(count, dtype=x.dtype)
+        hint = np.broadcast_to(one_hot[np.arange(x.shape[1]) % count], (*x.shape[:2], count))
+        logits, router = self.linear(f"{name}.router", np.concatenate([x, hint], -1))
+        p = _softmax(logits)
+        choice = p.argmax(-1)
+        gate = (p * one_hot[choice]).sum(-1, keepdims=True)
+        y, experts = np.zeros_like(x), []
+        for index in range(count):
+            y[choice == index], expert = self.feed_forward(f"{name}.experts.{index}", x[choice == index])
+            experts.append(expert)
+
+        def backward(dy: Array) -> Array:
+            dx = router(self.store((dy * y).sum(-1, keepdims=True) * gate * (one_hot[choice] - p)))[..., : x.shape[-1]]
+            for index, expert in enumerate(experts):
+                dx[choice == index] += expert(self.store(dy * gate)[choice == index])
+            return self.store(dx)
+
+        return self.store(gate * y), backward
 
     def attention(self, block: str, x: Array) -> tuple[Array, Backward]:
         batch, length, width = x.shape
@@ -123,7 +175,7 @@ class Layers:
             return self.store(self.product(left, right))
 
         x, norm = self.norm(f"{block}.norm1", x)
-        projections = [self.linear(f"{block}.attention.{part}", x) for part in ("query", "key", "value")]
+        projections = [self.projection(f"{block}.attention.{part}", x) for part in ("query", "key", "value")]
         q, k, v = (split(y) for y, _ in projections)
         scores = product(q, k.swapaxes(2, 3)) * scale
         p = self.store(_softmax(np.where(np.tri(length, dtype=bool), scores, scores.dtype.type(-np.inf))))

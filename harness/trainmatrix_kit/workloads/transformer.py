@@ -6,7 +6,7 @@
         x += dropout(mlp.down(gelu_tanh(mlp.up(norm2(x)))))
     head.out(head.norm(x))
 
-Matrices are stored as (outputs, inputs).
+Matrices are stored as (outputs, inputs). The fields of `Workload` describe what other workloads add to this.
 """
 
 import math
@@ -24,6 +24,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 #: The label of a position that does not count towards the loss.
 IGNORE = -100
+#: The layers of each attention that get a LoRA adapter.
+LORA_TARGETS = ("query", "value")
 #: Samples are drawn in chunks of this many, so that a sample does not depend on the size of its dataset.
 _CHUNK = 256
 
@@ -46,6 +48,18 @@ class Workload:
     tied: Collection[Collection[str]] = ()
     #: The tensors that get no gradient and must not change.
     frozen: Collection[str] = ()
+    #: For these samples, the embedding ends with `x += embed.branch(x)`. A batch without one does not call that layer.
+    branch_samples: tuple[int, ...] = ()
+    #: If true, the first block is applied twice in a row.
+    repeats_block: bool = False
+    #: If true, the token embedding is multiplied by the buffer `embed.gain`, which checkpoints leave out, after the
+    #: positions are added; and the output of `head.norm` by `head.gain`, which checkpoints hold.
+    buffers: bool = False
+    #: If not 0, each query and value has a LoRA adapter of this rank, under PEFT's names, and all else is frozen.
+    lora_rank: int = 0
+    #: If not 0, the first block's MLP is a mixture of this many, `mlp.experts.N`. The input of `mlp.router` is the
+    #: token's, followed by `one_hot(position % experts)`. That decides the choice by a margin that no rounding reaches.
+    experts: int = 0
 
     def __post_init__(self) -> None:
         for size, least in {"vocabulary": 2, "length": 2, "width": 2, "heads": 1, "hidden": 1, "blocks": 1}.items():
@@ -55,8 +69,9 @@ class Workload:
             raise ValueError(f"a width of {self.width} does not divide among {self.heads} heads")
         # Stored as ordered tuples, so that equal workloads have the same hash and repr however they were written.
         object.__setattr__(self, "tied", tuple(sorted(self._in_model_order(group) for group in self.tied)))
-        object.__setattr__(self, "frozen", self._in_model_order(self.frozen))
         shapes, uses = self._untied_shapes(), Counter(name for group in self.tied for name in group)
+        frozen = [name for name in self.shapes if ".lora_" not in name] if self.lora_rank else self.frozen
+        object.__setattr__(self, "frozen", self._in_model_order(frozen))
         for group in self.tied:
             if len(group) < 2 or len({shapes[name] for name in group}) > 1 or any(uses[name] > 1 for name in group):
                 raise ValueError(f"cannot tie {group}: a group needs two or more names of one shape, in no other group")
@@ -86,15 +101,30 @@ class Workload:
             if bias:
                 shapes[f"{name}.bias"] = shape[:1]
 
+        def feed_forward(name: str) -> None:
+            layer(f"{name}.up", self.hidden, width)
+            layer(f"{name}.down", width, self.hidden)
+
+        if self.branch_samples:
+            layer("embed.branch", width, width)
         for block in (f"blocks.{index}" for index in range(self.blocks)):
             layer(f"{block}.norm1", width)
             # A key's bias has no gradient, so its update would be pure rounding noise.
             for part in ("query", "key", "value"):
-                layer(f"{block}.attention.{part}", width, width, bias=False)
+                if self.lora_rank and part in LORA_TARGETS:
+                    layer(f"{block}.attention.{part}.base_layer", width, width, bias=False)
+                    layer(f"{block}.attention.{part}.lora_A.default", self.lora_rank, width, bias=False)
+                    layer(f"{block}.attention.{part}.lora_B.default", width, self.lora_rank, bias=False)
+                else:
+                    layer(f"{block}.attention.{part}", width, width, bias=False)
             layer(f"{block}.attention.out", width, width)
             layer(f"{block}.norm2", width)
-            layer(f"{block}.mlp.up", self.hidden, width)
-            layer(f"{block}.mlp.down", width, self.hidden)
+            if self.experts and block == "blocks.0":
+                layer(f"{block}.mlp.router", self.experts, width + self.experts, bias=False)
+                for expert in range(self.experts):
+                    feed_forward(f"{block}.mlp.experts.{expert}")
+            else:
+                feed_forward(f"{block}.mlp")
         layer("head.norm", width)
         layer("head.out", self.vocabulary, width)
         return shapes
@@ -125,7 +155,23 @@ class Workload:
 
     def initial_weights(self, seed: int, draw: int = 0) -> Weights:
         """Float32 values that bf16 and fp16 hold exactly, so that a framework that casts them changes nothing."""
-        return {name: value.copy() for name, value in _draw_weights(self, seed, draw).items()}
+        weights = _draw_weights(self, seed, draw)
+        if self.lora_rank:
+            # A LoRA checkpoint may hold the adapters alone, so every draw has the same base model.
+            weights = _draw_weights(self, seed, 0) | {name: weights[name] for name in self.trainable}
+        return {name: value.copy() for name, value in weights.items()}
+
+    def initial_buffers(self, seed: int, draw: int = 0) -> Weights:
+        """Like the weights, the buffer that checkpoints hold differs from one draw to the next."""
+        draws = {"embed.gain": 0, "head.gain": 0 if self.lora_rank else draw} if self.buffers else {}
+        return {
+            name: to_bfloat16(_random(seed, 1000 + index, own).uniform(0.5, 1.5, self.width))
+            for index, (name, own) in enumerate(draws.items())
+        }
+
+    @property
+    def block_order(self) -> list[int]:
+        return [0] * self.repeats_block + list(range(self.blocks))
 
     def samples(self, seed: int, count: int) -> tuple[Array, Array]:
         """Tokens and labels, each of shape (count, length). A label belongs to its own position and is not shifted.
@@ -149,14 +195,24 @@ class Workload:
     def loss_and_gradients(
         self, weights: Weights, tokens: Array, labels: Array, precision: str = "fp64", loss_scale: float = 1.0
     ) -> tuple[float, Weights]:
-        """The mean cross-entropy over the labels that count, and its gradient for each trainable tensor."""
+        """The mean cross-entropy over the labels that count, and the gradient of each trainable tensor that is used.
+
+        `weights` includes the buffers.
+        """
         arithmetic, aliases = ARITHMETIC[precision], self.aliases
         untied = weights | {alias: weights[name] for alias, name in aliases.items()}
         layers = Layers(untied, arithmetic, heads=self.heads, norm_epsilon=self.norm_epsilon)
         forward = [layers.embed]
-        for block in (f"blocks.{index}" for index in range(self.blocks)):
+        if self.buffers:
+            forward.append(partial(layers.scale, "embed.gain"))
+        if (rows := np.isin(self.identify(tokens), self.branch_samples)).any():
+            forward.append(partial(layers.branch, "embed.branch", rows))
+        for block in (f"blocks.{index}" for index in self.block_order):
             forward += [partial(layers.residual, branch, block) for branch in (layers.attention, layers.mlp)]
-        forward += [partial(layers.norm, "head.norm"), partial(layers.linear, "head.out")]
+        forward.append(partial(layers.norm, "head.norm"))
+        if self.buffers:
+            forward.append(partial(layers.scale, "head.gain"))
+        forward.append(partial(layers.linear, "head.out"))
 
         x, backward = tokens, []
         for layer in forward:
@@ -179,8 +235,14 @@ def _draw_weights(workload: Workload, seed: int, draw: int) -> Weights:
     random = _random(seed, 1 + draw)
     weights = {}
     for name, shape in workload.shapes.items():
-        if name.startswith("embed"):
+        if name == "embed.tokens.weight" and workload.aliases.get("head.out.weight") == name:
+            # It is the output layer too, and at an embedding's usual size the softmax would saturate.
+            value = random.normal(0, 1.4 / np.sqrt(shape[1]), shape)
+        elif name in ("embed.tokens.weight", "embed.positions.weight"):
             value = random.normal(0, 0.7, shape)
+        elif name.endswith("router.weight"):
+            small = random.normal(0, 0.1 / np.sqrt(workload.width), (workload.experts, workload.width))
+            value = np.hstack([small, 2 * np.eye(workload.experts)])
         elif len(shape) == 2:
             value = random.normal(0, 0.7 / np.sqrt(shape[1]), shape)
         else:

@@ -1,0 +1,118 @@
+"""Chooses the sets of traits to try, and shrinks a set that fails. It trains nothing."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from trainmatrix_kit.traits import Trait
+
+#: A set of traits, as their positions in the offer.
+Combination = frozenset[int]
+
+#: Two traits that have not yet met count this much more than one that has not yet been without the other.
+_MEETING = 4
+
+
+class Cover:
+    """Proposes combinations until each trait has passed, and then for each pair of traits together and apart."""
+
+    def __init__(self, traits: Sequence[Trait], conflicts: Iterable[Collection[Trait]]) -> None:
+        """What a trait needs must be among `traits`."""
+        self.traits = traits
+        everything = range(len(traits))
+        self._needs = [self.of(_with_needs(trait)) for trait in traits]
+        excluded = [(trait, other) for trait in traits for other in trait.excludes]
+        self._forbidden = [self.of(group) for group in (*conflicts, *excluded) if set(group) <= set(traits)]
+        self._untried = set(everything)
+        self._not_with = [set(everything) - self._needs[one] for one in everything]
+        self._not_without = [set(everything) - self._needs[one] for one in everything]
+
+    def of(self, traits: Iterable[Trait]) -> Combination:
+        return frozenset(self.traits.index(trait) for trait in traits)
+
+    def closed(self, chosen: Iterable[int]) -> Combination:
+        """With all that they need."""
+        return frozenset().union(*(self._needs[one] for one in chosen))
+
+    def named(self, chosen: Combination) -> list[str]:
+        """The names, apart from those that go without saying because another trait needs them."""
+        implied = {other for one in chosen for other in self._needs[one] if other != one}
+        return [self.traits[one].name for one in sorted(chosen - implied)]
+
+    def allows(self, chosen: Combination) -> bool:
+        return not any(group <= chosen for group in self._forbidden)
+
+    def forbid(self, chosen: Combination) -> None:
+        self._forbidden.append(chosen)
+
+    def passed(self, chosen: Combination) -> None:
+        self._untried -= chosen
+        for one in chosen:
+            self._not_with[one] -= chosen
+            self._not_without[one] &= chosen
+
+    @property
+    def untried(self) -> Combination:
+        return frozenset(self._untried)
+
+    @property
+    def pairs(self) -> tuple[int, int]:
+        """How many pairs have passed together, and how many can go together."""
+        possible = [(one, other) for one in range(len(self.traits)) for other in range(one)]
+        possible = [pair for pair in possible if self.allows(self.closed(pair))]
+        return sum(other not in self._not_with[one] for one, other in possible), len(possible)
+
+    def for_untried(self) -> Combination | None:
+        """As many untried traits as go together, and then as many others. None if no untried trait is allowed."""
+        order = sorted(self._candidates(), key=lambda one: (one not in self._untried, not self.traits[one].costly, one))
+        chosen: Combination = frozenset()
+        for one in order:
+            if self.allows(larger := chosen | self._needs[one]):
+                chosen = larger
+        return chosen if chosen & self._untried else None
+
+    def for_pairs(self) -> Combination | None:
+        """The combination that adds most, as far as hill climbing finds it. None if none adds anything."""
+        candidates = self._candidates()
+        starts = [self.closed((one, other)) for one in candidates for other in self._not_with[one] & set(candidates)]
+        starts += [self._needs[one] for one in candidates]
+        chosen = max(filter(self.allows, starts), key=self._gain, default=frozenset())
+        while True:
+            steps = [self._without(chosen, one) if one in chosen else chosen | self._needs[one] for one in candidates]
+            best = max(filter(self.allows, steps), key=self._gain, default=chosen)
+            if self._gain(best) <= self._gain(chosen):
+                return chosen if self._gain(chosen) else None
+            chosen = best
+
+    def _candidates(self) -> list[int]:
+        spent = {one for one, trait in enumerate(self.traits) if trait.costly and one not in self._untried}
+        return [one for one, needs in enumerate(self._needs) if not needs & spent]
+
+    def _gain(self, chosen: Combination) -> int:
+        return sum(
+            _MEETING * len(self._not_with[one] & chosen) + len(self._not_without[one] - chosen) for one in chosen
+        )
+
+    def _without(self, chosen: Combination, dropped: int) -> Combination:
+        return frozenset(one for one in chosen if dropped not in self._needs[one])
+
+    def shrink(self, failing: Combination, fails: Callable[[Combination], bool]) -> Combination:
+        """A subset that fails, and that passes without any one of its traits."""
+        needed: Combination = frozenset()
+        # Costly traits come last, so that the search leaves them out first.
+        rest = sorted(failing, key=lambda one: (self.traits[one].costly, one))
+        while not fails(needed):
+            low, high = 0, len(rest)
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (low, middle) if fails(needed | self.closed(rest[:middle])) else (middle, high)
+            needed |= self._needs[rest[low]]
+            rest = [one for one in rest[:low] if one not in needed]
+        # One trait may mask the fault of another, which the search above does not expect.
+        while (
+            smaller := next(filter(fails, (self._without(needed, one) for one in sorted(needed))), None)
+        ) is not None:
+            needed = smaller
+        return needed
+
+
+def _with_needs(trait: Trait) -> set[Trait]:
+    return {trait}.union(*map(_with_needs, trait.needs))

@@ -1,0 +1,182 @@
+"""Runs a check over combinations of traits, and reports each fault with the smallest set that shows it."""
+
+import os
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from trainmatrix_kit.cell import FURTHER_FAILURES, ONLY_RAISED, Cell
+from trainmatrix_kit.combining import Combination, Cover
+from trainmatrix_kit.exchange import EveryRankError
+from trainmatrix_kit.job import Job
+from trainmatrix_kit.phrases import listed
+from trainmatrix_kit.traits import MORE_DEVICES, NEW_PROCESSES, Offer, Trait, with_traits
+
+#: Runs a job, and returns what is wrong with it. Its second argument is the job's traits.
+Judge = Callable[[Job, list[Trait]], list[str]]
+
+#: Names traits, separated by semicolons. One job then has exactly those, and no other job runs.
+ONLY_VARIABLE = "TRAINMATRIX_TRAITS"
+#: The most jobs that are run for the sake of pairs, in a thorough cell and in another cell of two devices.
+_MOST_JOBS = {True: 16, False: 5}
+_MOST_FINDINGS = 12
+#: The notes in which the report gets an error's size and the losses.
+_PLOTTED = ("measure", "losses")
+
+
+@dataclass(frozen=True)
+class _Failure:
+    lines: list[str]
+    raised: bool
+    notes: dict[str, Any]
+
+
+def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, pairs: bool = True) -> None:
+    """Judge `job` with combinations of the offered traits, and fail the check once for each fault that is found."""
+    if repeated := [name for name, count in Counter(trait.name for trait in offer.traits).items() if count > 1]:
+        raise ValueError(f"the offer lists {listed(repeated)} more than once")
+    asked = [name.strip() for name in os.environ.get(ONLY_VARIABLE, "").split(";") if name.strip()]
+    reasons = {trait: _why_not(cell, offer, trait, asked=bool(asked)) for trait in (*offer.traits, *offer.declined)}
+    search = _Search(cell, job, Cover([one for one in offer.traits if not reasons[one]], offer.conflicts), judge)
+    if not search.cover.traits:
+        pytest.skip("the adapter offers no trait for this check in this cell")
+    try:
+        if asked:
+            search.only(asked)
+        else:
+            spare = _MOST_JOBS[cell.thorough] if pairs and (cell.thorough or cell.devices == 2) else 0
+            search.everything(offer, spare)
+    except _InterruptedError:
+        pass
+    search.record({trait.name: why for trait, why in reasons.items() if why and _means_something(cell, trait)})
+    search.report()
+
+
+def _means_something(cell: Cell, trait: Trait) -> bool:
+    return not trait.precisions or cell.precision in trait.precisions
+
+
+def _why_not(cell: Cell, offer: Offer, trait: Trait, *, asked: bool) -> str | None:
+    if reason := offer.why_not(trait):
+        return reason
+    if not _means_something(cell, trait):
+        return f"it needs {listed(trait.precisions)}"
+    if trait == MORE_DEVICES and cell.devices == 1:
+        return "the cell has one device"
+    if trait in (NEW_PROCESSES, MORE_DEVICES) and not cell.shares_devices:
+        return "the GPUs are in EXCLUSIVE_PROCESS mode"
+    if trait.costly and not (asked or cell.thorough or (cell.precision == "fp32" and cell.devices <= 2)):
+        return "it is slow, so without --thorough only fp32 cells of up to two devices have it"
+    lacking = [other.name for other in trait.needs if _why_not(cell, offer, other, asked=asked)]
+    return f"it needs {listed(lacking)}" if lacking else None
+
+
+class _InterruptedError(Exception):
+    """The search cannot go on, and has a finding that says why."""
+
+
+class _Search:
+    def __init__(self, cell: Cell, job: Job, cover: Cover, judge: Judge) -> None:
+        self.cover = cover
+        self._cell, self._job, self._judge = cell, job, judge
+        self._tried: dict[Combination, _Failure | None] = {}
+        #: By the names of the traits.
+        self._findings: dict[str, _Failure] = {}
+
+    def only(self, names: list[str]) -> None:
+        known = {trait.name: trait for trait in self.cover.traits}
+        if unknown := [name for name in names if name not in known]:
+            pytest.skip(f"{ONLY_VARIABLE} names {listed(unknown)}, and this check has {'; '.join(known)}")
+        chosen = self.cover.closed(self.cover.of(known[name] for name in names))
+        if not self.cover.allows(chosen):
+            pytest.skip(f"the traits of {ONLY_VARIABLE} do not go together")
+        self._try(chosen)
+
+    def everything(self, offer: Offer, spare_jobs: int) -> None:
+        cover = self.cover
+        for suspect in offer.suspects:
+            if set(suspect) <= set(cover.traits) and cover.allows(known := cover.closed(cover.of(suspect))):
+                self._try(known)
+        while chosen := cover.for_untried():
+            spare_jobs -= self._try(chosen)
+        while spare_jobs > 0 and (chosen := cover.for_pairs()):
+            spare_jobs -= self._try(chosen)
+
+    def _try(self, chosen: Combination) -> bool:
+        """Returns whether it passed."""
+        if not self._fails(chosen):
+            return True
+        smallest = self.cover.shrink(chosen, self._fails)
+        self.cover.forbid(smallest)
+        failure = self._tried[smallest]
+        assert failure is not None
+        self._find(smallest, "only with" if smallest else "even with", failure)
+        if len(self._findings) == _MOST_FINDINGS:
+            stopped = f"the search stopped after {_MOST_FINDINGS} faults, so there may be more"
+            self._findings["and more"] = _Failure([stopped], raised=True, notes={})
+            raise _InterruptedError
+        return False
+
+    def _find(self, chosen: Combination, how: str, failure: _Failure) -> None:
+        names = self._names(chosen)
+        first, *rest = failure.lines
+        lines = [f"{'raises' if failure.raised else 'fails'} {how} {names}: {first}", *rest]
+        print(*lines, sep="\n")
+        self._findings[names] = _Failure(lines, failure.raised, failure.notes)
+
+    def _names(self, chosen: Combination) -> str:
+        return listed(self.cover.named(chosen), most=len(chosen)) if chosen else "no trait"
+
+    def _fails(self, chosen: Combination) -> bool:
+        if chosen not in self._tried:
+            self._tried[chosen] = self._run(chosen)
+            if not self._tried[chosen]:
+                self.cover.passed(chosen)
+        return self._tried[chosen] is not None
+
+    def _run(self, chosen: Combination) -> _Failure | None:
+        traits, notes = [self.cover.traits[one] for one in sorted(chosen)], self._cell.notes
+        healthy = {key: notes[key] for key in _PLOTTED if key in notes}
+        # If the job hangs or crashes, the log is all that tells of its traits.
+        print(f"trying {ONLY_VARIABLE}='{'; '.join(self.cover.named(chosen))}'", flush=True)
+        try:
+            lines, raised = self._judge(with_traits(self._job, traits), traits), False
+        except EveryRankError as error:
+            traceback.print_exc()
+            lines, raised = str(error).splitlines(), True
+        except Exception as error:
+            traceback.print_exc()
+            lines = [f"{type(error).__name__}: {error}", "the ranks are out of step, so the search stopped here"]
+            self._find(chosen, "with", _Failure(lines, raised=True, notes={}))
+            raise _InterruptedError from error
+        if not lines:
+            return None
+        failure = _Failure(lines, raised, {key: notes.pop(key) for key in _PLOTTED if key in notes})
+        notes.update(healthy)
+        return failure
+
+    def record(self, not_offered: dict[str, str]) -> None:
+        cover = self.cover
+        names = [trait.name for trait in cover.traits]
+        measure = self._cell.notes.get("measure")
+        facts = {
+            "jobs": len(self._tried),
+            "traits that passed": [name for one, name in enumerate(names) if one not in cover.untried],
+            "traits that never passed": [names[one] for one in sorted(cover.untried)],
+            "traits not tried": [f"{name}: {reason}" for name, reason in not_offered.items()],
+            "pairs that passed together": "{} of {}".format(*cover.pairs),
+            "largest share of a limit that passed": measure and round(measure["error"] / measure["limit"], 2),
+        }
+        self._cell.record(**{name: value for name, value in facts.items() if value})
+
+    def report(self) -> None:
+        if not self._findings:
+            return
+        (_, first), *further = sorted(self._findings.items(), key=lambda named: named[1].raised)
+        others = {names: "\n".join(failure.lines) for names, failure in further}
+        self._cell.notes.update(first.notes | {FURTHER_FAILURES: others, ONLY_RAISED: first.raised})
+        pytest.fail("\n".join(first.lines), pytrace=False)
