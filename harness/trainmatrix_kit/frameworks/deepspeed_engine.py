@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import safe_get_full_fp32_param
 from torch import Tensor
 
@@ -86,13 +87,42 @@ def basic_optimizer(engine: Engine) -> torch.optim.Optimizer:
 
 
 def master_weights(engine: Engine, parameters: Named | None = None) -> Weights:
-    """Whole float32 tensors, of `parameters` or else the whole module. All ranks must call this."""
+    """Whole float32 tensors, of `parameters` or else the whole module. All ranks must call this.
+
+    A frozen parameter has no master, so it gives its own value. A tied one has the first of its names.
+    """
+    named = dict(engine.module.named_parameters() if parameters is None else parameters)
+    _require_linked_masters(engine)
     unfused = _unfused_masters(engine.optimizer)
+    # ZeRO-3 has masters for those that were trainable at its start.
+    trained = {own for group in getattr(engine.optimizer, "fp16_groups", []) for own in group}
     masters = {}
-    for name, parameter in engine.module.named_parameters() if parameters is None else parameters:
-        gathered = safe_get_full_fp32_param(parameter)
-        masters[name] = unfused.get(parameter, parameter) if gathered is None else gathered
+    for name, parameter in named.items():
+        if hasattr(parameter, "ds_tensor") and not (parameter.requires_grad and parameter in trained):
+            with GatheredParameters([parameter]):
+                masters[name] = parameter.detach().clone()
+        else:
+            gathered = safe_get_full_fp32_param(parameter)
+            masters[name] = unfused.get(parameter, parameter) if gathered is None else gathered
     return arrays(masters)
+
+
+def _require_linked_masters(engine: Engine) -> None:
+    """Otherwise a fault of DeepSpeed's accessor would look like one of training."""
+    states = {
+        value.untyped_storage().data_ptr(): key
+        for state in basic_optimizer(engine).state.values()
+        for key, value in state.items()
+        if isinstance(value, Tensor) and value.numel()
+    }
+    for parameter in engine.module.parameters():
+        link = getattr(parameter, "_hp_mapping", None)
+        if link and link.hp_fragment.untyped_storage().data_ptr() in states:
+            raise AssertionError(
+                "safe_get_full_fp32_param returns the optimizer's state in place of the master weights:"
+                " loading a universal checkpoint linked each parameter to the wrong tensor."
+                " The weights cannot be read, so this says nothing about training"
+            )
 
 
 def _unfused_masters(optimizer: Any) -> dict[Tensor, Tensor]:
@@ -128,6 +158,8 @@ class Observer:
         self.engine = engine
         self.gradients: Holding | None = None
         self.accumulated: Holding | None = None
+        #: ZeRO steps its groups one by one, and frees the gradient of each master before it makes the next.
+        self._of_masters: dict[Tensor, Holding] = {}
         engine.module.register_forward_pre_hook(self._before_forward)
         basic_optimizer(engine).register_step_pre_hook(self._before_step)
 
@@ -137,7 +169,10 @@ class Observer:
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         of_module = holding(parameter.grad for parameter in self.engine.module.parameters())
-        of_masters = holding(master.grad for group in optimizer.param_groups for master in group["params"])
+        masters = (master for group in optimizer.param_groups for master in group["params"])
+        self._of_masters |= {master: holding([master.grad]) for master in masters if master.grad is not None}
+        parts = self._of_masters.values()
+        of_masters = Holding(sum(one.elements for one in parts), frozenset().union(*(one.devices for one in parts)))
         # Where both exist, one is a copy of the other, or of a part of it.
         self.gradients = max(of_module, of_masters, key=lambda held: held.elements)
 
