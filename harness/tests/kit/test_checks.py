@@ -1,4 +1,4 @@
-"""The nine checks and `selftest`, on the real ranks of a suite that needs no framework."""
+"""The common checks and `selftest`, on the real ranks of a suite that needs no framework."""
 
 import shutil
 from pathlib import Path
@@ -28,6 +28,31 @@ def trials(trials):
     return trials
 """
 
+# The toy honours these through the workload and the job's schedule. It does nothing about evaluation or the kernel.
+OFFER = """
+from trainmatrix_kit import Offer, traits
+
+def train(self, job, original=Toy.train):
+    if job.has(traits.CALLED_TWICE) and job.has(traits.ADAMW) and "two faults" in os.environ["TOY"]:
+        job = replace(job, lr_decay=0.0)
+    if job.has(traits.FROZEN) and "two faults" in os.environ["TOY"]:
+        raise ValueError("nothing may be frozen")
+    return original(self, job)
+
+def offer(self, job):
+    ignored = {"evaluation": [traits.EVALUATION], "save": [traits.SAVE_FIRST], "kernel": [traits.CHECKPOINTING]}
+    honoured = [traits.ADAMW, traits.ACCUMULATION, traits.CLIPPING, traits.TIED, traits.FROZEN, traits.CALLED_TWICE]
+    return Offer(traits=honoured + ignored.get(os.environ["TOY"], []))
+
+Toy.train, Toy.offer = train, offer
+"""
+KNOWN = """
+[[rule]]
+checks = "test_combinations"
+known_issue = "the schedule is lost"
+message = "^fails only with AdamW and a module called twice"
+"""
+
 
 @pytest.fixture
 def project(tmp_path):
@@ -36,11 +61,13 @@ def project(tmp_path):
         yield project
 
 
-def test_healthy_ranks_pass_all_nine_checks(project):
+def test_an_adapter_that_knows_no_traits_passes_and_is_told_what_it_could_add(project):
     assert project.run("toy/ddp/fp16/2").returncode == 0
     results = {check["name"]: check for check in project.cells()["toy/ddp/fp16/2"]["checks"]}
     assert list(results) == checks.__all__
-    assert {check["outcome"] for check in results.values()} == {"passed"}
+    assert [check["outcome"] for check in results.values()] == ["passed"] * 9 + ["skipped"] * 3
+    assert "`offer(job)`" in results["test_combinations"]["message"]
+    assert "`loader_offer(job)`" in results["test_loaders"]["message"]
     measure = results["test_matches_reference"]["measure"]
     assert 0 < measure["error"] < measure["limit"]
     assert results["test_took_effect"]["evidence"]["ranks that answered"] == [0, 1]
@@ -51,15 +78,45 @@ def test_healthy_ranks_pass_all_nine_checks(project):
     [(TOY, "current"), pytest.param(TORCH, "venv", marks=pytest.mark.frameworks)],
     ids=["toy", "torch"],
 )
-def test_another_workload_passes_all_nine_checks(tmp_path, suite, runtime):
+def test_another_workload_passes_the_checks_of_the_standard_job(tmp_path, suite, runtime):
     folder = shutil.copytree(suite, tmp_path / "suites" / "other")
     with (folder / "conftest.py").open("a") as conftest:
         conftest.write(OTHER_WORKLOAD)
     with Project(tmp_path, runtime) as project:
-        ended = project.run("other/ddp/fp16/2")
+        ended = project.run("other/ddp/fp16/2", "-k", "not (test_combinations or test_loaders or test_wide)")
         assert ended.returncode == 0, ended.stdout
         results = project.cells()["other/ddp/fp16/2"]["checks"]
     assert [(check["outcome"], check["evidence"]["tensors"]) for check in results] == [("passed", 44)] * 9
+
+
+def combinations(project, behaviour):
+    with (project.folder / "suites/toy/toy.py").open("a") as toy:
+        toy.write(f"import os\nfrom dataclasses import replace\n{OFFER}")
+    ended = project.run("toy/ddp/fp32/2", "-k", "test_combinations", "--env", f"TOY={behaviour}")
+    return ended.returncode, project.cells()["toy/ddp/fp32/2"]["checks"]
+
+
+def test_a_known_issue_in_one_combination_does_not_hide_another_fault(project):
+    with (project.folder / "suites/toy/suite.toml").open("a") as suite:
+        suite.write(KNOWN)
+    code, [known, new] = combinations(project, "two faults")
+    assert (code, known["known_issue"], new["known_issue"]) == (1, "the schedule is lost", None)
+    assert new["name"] == "test_combinations [frozen weights]"
+    assert new["message"] == "raises only with frozen weights: ValueError: nothing may be frozen"
+    assert known["evidence"]["traits that never passed"] == ["frozen weights"]
+
+
+@pytest.mark.parametrize(
+    ("ignored", "message"),
+    [
+        ("evaluation", "fails only with evaluation: the adapter returned 0 evaluations, and the job has 2"),
+        ("save", "fails only with a save before the first step: the save before step 1 wrote no file"),
+        ("kernel", "fails only with activation checkpointing: no rank saw activation checkpointing take effect"),
+    ],
+)
+def test_a_trait_that_is_offered_and_ignored_is_no_pass(project, ignored, message):
+    code, [check] = combinations(project, ignored)
+    assert (code, check["message"]) == (1, message)
 
 
 @pytest.mark.parametrize(

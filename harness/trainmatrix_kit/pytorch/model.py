@@ -213,7 +213,7 @@ class Transformer(nn.Module):
         mixtures = [bool(workload.experts) and index == 0 for index in range(workload.blocks)]
         self.blocks = nn.ModuleList(Block(job, self.witness, mixture) for mixture in mixtures)
         self.head = Head(workload, self.witness)
-        self.block_order = workload.block_order
+        self.block_order, self.repeats_block = workload.block_order, workload.repeats_block
         if workload.lora_rank:
             self.add_lora(lora_config(workload))
         initial = {name: torch.from_numpy(value) for name, value in job.initial_weights().items()}
@@ -252,10 +252,10 @@ class Transformer(nn.Module):
         return {"embed": self.embed, **blocks, "head": self.head}
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.embed(tokens)
-        for index in self.block_order:
-            x = self.blocks[index](x)
-        return self.head(x)
+        x = tokens
+        for name, layer in self.layers().items():
+            x = layer(layer(x) if self.repeats_block and name == "blocks.0" else x)
+        return x
 
 
 def lora_config(workload: Workload) -> Any:
