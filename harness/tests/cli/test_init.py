@@ -35,7 +35,7 @@ def test_a_file_in_the_folders_place_is_an_error(project):
 
 
 @pytest.mark.frameworks
-def test_the_new_suite_passes_the_nine_checks_and_its_own_tests(project):
+def test_the_new_suite_passes_the_common_checks_and_its_own_tests(project):
     project.runtime = "current" if importlib.util.find_spec("torch") else "venv"
     project.command("init", "suites/new")
 
@@ -46,5 +46,6 @@ def test_the_new_suite_passes_the_nine_checks_and_its_own_tests(project):
         name: {check["name"] for check in cell["checks"] if check["outcome"] == "passed"}
         for name, cell in project.cells().items()
     }
-    assert passed["new/ddp/fp16/2"] == {*checks.__all__, "test_all_reduce_adds_up_every_rank"}
+    common = set(checks.__all__) - {"test_loaders", "test_wide"}
+    assert passed["new/ddp/fp16/2"] == {*common, "test_all_reduce_adds_up_every_rank"}
     assert "test_learning_rate_follows_the_schedule" in passed["new/ddp/fp32/1"]

@@ -3,12 +3,20 @@
 The checks call `train` and `read` on every rank, and compare what comes back with a float64 reference.
 """
 
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainmatrix_kit import Job, Reading, Trained, pytorch
+from trainmatrix_kit import Job, Offer, Reading, Trained, pytorch, traits
+
+
+def offer(job: Job) -> Offer:
+    """What `train` honours beyond the standard job. `test_combinations` trains these in many combinations."""
+    events = [traits.SAVE_FIRST, traits.SAVES, traits.EVALUATION, traits.EVALUATION_IN_WINDOW, traits.STATE_READ]
+    return Offer(traits=[*traits.TRAINING, *traits.MODELS, *events, traits.RESUME, traits.WIDE])
 
 
 def train(job: Job) -> Trained:
@@ -17,7 +25,7 @@ def train(job: Job) -> Trained:
     pytorch.seed(job, rank)
     model = pytorch.Transformer(job).to(device)
     parallel = DistributedDataParallel(model, **pytorch.ddp_settings(job))
-    optimizer = pytorch.optimizer_for(job, model.parameters())
+    optimizer = pytorch.optimizer_for(job, pytorch.parameter_groups(job, model.named_parameters()))
     scheduler = pytorch.schedule_for(job, optimizer)
     scaler = torch.amp.GradScaler(
         device.type, init_scale=job.loss_scale, growth_interval=job.growth_interval, enabled=job.precision == "fp16"
@@ -32,15 +40,27 @@ def train(job: Job) -> Trained:
         pytorch.set_random_state(device, checkpoint["random"])
         start = checkpoint["step"]
 
-    dtype = pytorch.DTYPES[job.precision]
+    def save(folder: Path, steps: int) -> None:
+        checkpoint = {name: part.state_dict() for name, part in stateful.items()}
+        torch.save(checkpoint | {"random": pytorch.random_state(device), "step": steps}, folder / f"rank-{rank}.pt")
+
+    def forward(tokens: torch.Tensor) -> torch.Tensor:
+        dtype = pytorch.DTYPES[job.precision]
+        with torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32):
+            return parallel(tokens.to(device))
+
+    def state_dicts() -> list[dict[str, object]]:
+        return [part.state_dict() for part in stateful.values()]
+
+    events = pytorch.Events(job=job, model=model, wrapped=parallel, save=save, read=state_dicts, forward=forward)
     losses, norms, scales, rates = [], [], [], []
     for step in job.schedule(rank, job.devices, start):
         optimizer.zero_grad()
         total = torch.zeros((), device=device)
-        for batch in step.batches:
-            tokens, labels = torch.from_numpy(batch.tokens).to(device), torch.from_numpy(batch.labels).to(device)
-            with torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32):
-                loss = pytorch.loss_sum(parallel(tokens), labels) / step.labels
+        for position, batch in enumerate(step.batches):
+            events.before(step.index, position)
+            logits = forward(torch.from_numpy(batch.tokens))
+            loss = pytorch.loss_sum(logits, torch.from_numpy(batch.labels).to(device)) / step.labels
             # The ranks' losses are parts of a sum, and DistributedDataParallel averages their gradients.
             scaler.scale(loss * job.devices).backward()
             total += loss.detach()
@@ -57,9 +77,7 @@ def train(job: Job) -> Trained:
             scales.append(scaler.get_scale())
 
     if job.save_to:
-        checkpoint = {name: part.state_dict() for name, part in stateful.items()}
-        checkpoint |= {"random": pytorch.random_state(device), "step": job.steps}
-        torch.save(checkpoint, job.save_to / f"rank-{rank}.pt")
+        save(job.save_to, job.steps)
 
     return Trained(
         weights=pytorch.arrays(model.named_parameters()),
@@ -67,6 +85,7 @@ def train(job: Job) -> Trained:
         gradient_norms=norms,
         loss_scales=scales,
         learning_rates=rates,
+        evaluations=events.evaluations,
         samples=model.witness.samples,
         evidence=pytorch.evidence(
             model.witness,

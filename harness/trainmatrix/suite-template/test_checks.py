@@ -1,3 +1,3 @@
-"""trainmatrix's nine checks. They train through adapter.py, and judge what it returns."""
+"""trainmatrix's common checks. They train through adapter.py, and judge what it returns."""
 
 from trainmatrix_kit.checks import *  # noqa: F403
