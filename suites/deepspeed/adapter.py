@@ -1,37 +1,50 @@
 """Trains the workload with `deepspeed.initialize`: the engine accumulates, clips, scales the loss and checkpoints."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import checkpoints
+import experts
+import exports
+import options
 import torch
 import torch.distributed as dist
-from batches import MicroBatch, epoch_of, windows
+from batches import epoch_of, windows
 from deepspeed.runtime import engine as engine_module
-from engines import ZERO_STAGES, engine_for, is_pipeline, join_ranks, replicas, stages, weighted_loss
+from engines import engine_for, join_ranks
+from loading import load, loader_offer
+from offers import offer
+from steps import take_step
+from strategies import is_moe, is_pipeline, offloads, replicas, stages, zero_stage
 
 from trainmatrix_kit.adapter import Layout, Reading, Trained
 from trainmatrix_kit.frameworks.deepspeed_engine import Engine, Observer, loss_scale, master_weights, working_copies
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import Transformer, seed
+from trainmatrix_kit.pytorch import Events, Transformer, seed
+
+__all__ = ["layout", "load", "loader_offer", "offer", "read", "train"]
 
 WATCHED = "the norm that DeepSpeed's clip_grad_norm_ returns is noted, and passed on unchanged"
 
 
 def layout(job: Job) -> Layout:
-    zero = ZERO_STAGES[job.strategy]
+    zero = zero_stage(job)
     # A bf16 pipeline gets DeepSpeed's BF16_Optimizer, which shards its state even without ZeRO.
     sharded_optimizer = zero >= 1 or (is_pipeline(job) and job.precision == "bf16")
     return Layout(
-        parameter_shards=job.devices if zero == 3 else stages(job),
+        parameter_shards=job.devices if zero == 3 or is_moe(job) else stages(job),
         # By the time of the step, ZeRO-1 too has dropped the gradients of the other ranks' shards.
         gradient_shards=job.devices if zero >= 1 else stages(job),
         optimizer_shards=job.devices if sharded_optimizer else stages(job),
         reduces_each_micro_batch=zero >= 2,
+        # Every rank has all parameters that are not an expert's.
+        uneven=is_moe(job),
         replicas=replicas(job),
-        optimizer_offloaded=job.strategy == "zero2-offload",
+        parameters_offloaded=offloads(job) and zero == 3,
+        optimizer_offloaded=offloads(job),
     )
 
 
@@ -41,6 +54,14 @@ def train(job: Job) -> Trained:
     model = Transformer(job)
     engine = engine_for(job, model, universal=universal)
     observer = Observer(engine)
+    events = Events(
+        job=job,
+        model=model,
+        save=lambda folder, _: checkpoints.save(engine, folder),
+        read=partial(_state_dicts, engine, job),
+        forward=partial(_logits, engine, job),
+        wrapped=engine,
+    )
     seed(job, dist.get_rank())
     if job.resume_from:
         if universal:
@@ -48,11 +69,11 @@ def train(job: Job) -> Trained:
         checkpoints.load(engine, job.resume_from)
 
     losses, norms, scales, rates = [], [], [], []
-    step = _pipeline_step if is_pipeline(job) else _step
-    for window in windows(engine, job):
+    for step, window in enumerate(windows(engine, job), engine.global_steps):
+        events.before(step)
         rates.append(engine.get_lr()[0])
         with _clipped_norms(job) as found:
-            losses.append(step(engine, window))
+            losses.append(take_step(engine, job, window, partial(events.before, step)))
         if job.clip:
             norms.append(float(found[0] if found else engine.get_global_grad_norm()))
         if job.precision == "fp16":
@@ -62,15 +83,17 @@ def train(job: Job) -> Trained:
         checkpoints.save(engine, job.save_to)
     # A pipeline stage has only some of the parameters, and knows them by other names.
     own = set(engine.module.parameters())
-    parameters = [(name, parameter) for name, parameter in model.named_parameters() if parameter in own]
+    parameters = [(name, parameter) for name, parameter in experts.named_parameters(model) if parameter in own]
+    model.witness.observed |= _options_at_work(engine)
     return Trained(
-        weights=master_weights(engine, parameters),
+        weights=exports.as_exported(engine, job, master_weights(engine, parameters)),
         replicated=working_copies(engine, parameters),
         losses=losses,
         gradient_norms=norms,
         loss_scales=scales,
         learning_rates=rates,
         samples=model.witness.samples,
+        evaluations=events.evaluations,
         evidence=observer.evidence(model.witness),
     )
 
@@ -85,29 +108,30 @@ def read(job: Job) -> Reading:
     return Reading(epochs=[job.workload.identify(epoch.numpy()) for epoch in tokens])
 
 
-def _step(engine: Engine, window: list[MicroBatch]) -> float:
-    _fit_accumulation(engine, window)
-    total = torch.zeros((), device=engine.device)
-    for tokens, target in window:
-        loss = weighted_loss(engine(tokens), target)
-        total += loss.detach()
-        engine.backward(loss)
-        engine.step()
-    dist.all_reduce(total)
-    return float(total) / len(window) / dist.get_world_size()
+def _state_dicts(engine: Engine, job: Job) -> list[Sized]:
+    weights = exports.saved_16bit(engine) if job.has(options.SAVE_16BIT) else engine.module.state_dict()
+    return [weights, engine.optimizer.state_dict()]
 
 
-def _pipeline_step(engine: Engine, window: list[MicroBatch]) -> float:
-    _fit_accumulation(engine, window)
-    return float(engine.train_batch(iter(window)))
+def _logits(engine: Engine, job: Job, tokens: torch.Tensor) -> torch.Tensor | None:
+    if not is_pipeline(job):
+        return engine(tokens.to(engine.device))
+    # The stages remember the shape of what they exchange, and this batch has another.
+    engine.reset_activation_shape()
+    batch = tokens, (torch.from_numpy(job.evaluation_batch().labels), torch.ones(()))
+    _, logits = engine.eval_batch(iter([batch]), return_logits=True, num_micro_batches=1)
+    engine.reset_activation_shape()
+    return logits if engine.is_last_stage() else None
 
 
-def _fit_accumulation(engine: Engine, window: list[MicroBatch]) -> None:
-    """An epoch's last window may be shorter than the others."""
-    if len(window) != engine.gradient_accumulation_steps():
-        engine.set_train_batch_size(len(window) * engine.train_micro_batch_size_per_gpu() * engine.dp_world_size)
-        # The engine steps whenever this count divides by the window's length.
-        engine.micro_steps = 0
+def _options_at_work(engine: Engine) -> set[str]:
+    parameters = list(engine.module.parameters())
+    seen = {
+        options.AUTOCAST: all(parameter.dtype == torch.float32 for parameter in parameters),
+        options.PERSISTENCE: any(getattr(parameter, "ds_persist", False) for parameter in parameters),
+        options.SUB_GROUPS: len(getattr(engine.optimizer, "fp16_groups", [])) > len(engine.optimizer.param_groups),
+    }
+    return {trait.name for trait, at_work in seen.items() if at_work}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Each step's micro-batches, from the engine's own data loader."""
 
 from collections.abc import Iterator
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -9,11 +10,16 @@ from torch.utils.data import DistributedSampler
 
 from trainmatrix_kit.frameworks.deepspeed_engine import Engine
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import Samples
+from trainmatrix_kit.pytorch import Samples, loss_sum
 from trainmatrix_kit.workloads import IGNORE
 
 #: (tokens, (labels, weight of the micro-batch's summed loss)). A pipeline takes its data in this shape.
 MicroBatch = tuple[Tensor, tuple[Tensor, Tensor]]
+
+
+def weighted_loss(logits: Tensor, target: tuple[Tensor, Tensor]) -> Tensor:
+    labels, weight = target
+    return loss_sum(logits, labels) * weight
 
 
 def epoch_of(engine: Engine, job: Job, epoch: int) -> list[dict[str, Tensor]]:
@@ -30,9 +36,10 @@ def epoch_of(engine: Engine, job: Job, epoch: int) -> list[dict[str, Tensor]]:
 
 def windows(engine: Engine, job: Job) -> Iterator[list[MicroBatch]]:
     """The remaining steps. The position in the data follows from the engine's count of steps, which it restores."""
+    loaded = cache(partial(epoch_of, engine, job))
     for step in range(engine.global_steps, job.steps):
         epoch, position = divmod(step, job.steps_per_epoch)
-        batches = epoch_of(engine, job, epoch)[position * job.accumulation :][: job.accumulation]
+        batches = loaded(epoch)[position * job.accumulation :][: job.accumulation]
         batches = [{key: value.to(engine.device) for key, value in batch.items()} for batch in batches]
         labels = torch.stack([(batch["labels"] != IGNORE).sum() for batch in batches]).sum()
         dist.all_reduce(labels, group=engine.data_parallel_group)

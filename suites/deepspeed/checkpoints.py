@@ -30,4 +30,5 @@ def load(engine: Engine, folder: Path) -> None:
     path, client_state = engine.load_checkpoint(str(folder))
     if path is None:
         raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
-    get_accelerator().set_rng_state(client_state["random_states"][dist.get_rank()])
+    if dist.get_rank() < len(states := client_state["random_states"]):
+        get_accelerator().set_rng_state(states[dist.get_rank()])

@@ -1,33 +1,41 @@
 """A job's DeepSpeed configuration and engine."""
 
+from functools import partial
 from typing import Any
 
 import deepspeed
-import torch.distributed as dist
-from deepspeed.pipe import PipelineModule
-from torch import Tensor
+import experts
+import options
+import schedules
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+from deepspeed.utils import set_z3_leaf_modules
+from pipelines import end_pipelines, pipeline_of
+from steps import engine_accumulates
+from strategies import is_moe, is_pipeline, offloads, replicas, stages, zero_stage
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from trainmatrix_kit.frameworks.deepspeed_engine import Engine, precision_config
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import Transformer, await_rendezvous, device_of, loss_sum, optimizer_for, schedule_for
+from trainmatrix_kit.pytorch import (
+    Block,
+    Transformer,
+    await_rendezvous,
+    device_of,
+    optimizer_for,
+    optimizer_settings,
+    parameter_groups,
+    schedule_for,
+)
+from trainmatrix_kit.traits import merged
 
-ZERO_STAGES = {"zero0": 0, "zero1": 1, "zero2": 2, "zero3": 3, "zero2-offload": 2, "pipeline": 0, "pipeline-zero1": 1}
 #: The bucket size in elements. The workload fills several such buckets, as a real model does at the default size.
 _BUCKET = 6000
-#: The process groups of the pipelines made so far, which DeepSpeed never ends. On CUDA each is an NCCL communicator.
-_groups: list[dist.ProcessGroup] = []
-
-
-def is_pipeline(job: Job) -> bool:
-    return job.strategy.startswith("pipeline")
-
-
-def stages(job: Job) -> int:
-    return min(2, job.devices) if is_pipeline(job) else 1
-
-
-def replicas(job: Job) -> int:
-    return job.devices // stages(job)
+_CHECKPOINTS = {
+    options.OWN_CHECKPOINT: deepspeed.checkpointing.checkpoint,
+    options.OWN_NON_REENTRANT: deepspeed.checkpointing.non_reentrant_checkpoint,
+    options.TORCH_REENTRANT: partial(checkpoint, use_reentrant=True),
+}
 
 
 def join_ranks(accelerator: str) -> None:
@@ -38,18 +46,19 @@ def join_ranks(accelerator: str) -> None:
 
 def configuration(job: Job) -> dict[str, Any]:
     zero: dict[str, Any] = {
-        "stage": ZERO_STAGES[job.strategy],
+        "stage": zero_stage(job),
         "reduce_bucket_size": _BUCKET,
         "allgather_bucket_size": _BUCKET,
         "stage3_prefetch_bucket_size": _BUCKET,
         # By default small tensors stay whole, and all of this model's are small.
         "stage3_param_persistence_threshold": 0,
     }
-    if job.strategy == "zero2-offload":
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": job.accelerator == "cuda"}
-    return {
+    if offloads(job):
+        tables = ["offload_optimizer", "offload_param"] if zero_stage(job) == 3 else ["offload_optimizer"]
+        zero |= {table: {"device": "cpu", "pin_memory": job.accelerator == "cuda"} for table in tables}
+    standard = {
         "train_micro_batch_size_per_gpu": job.batch_size // replicas(job),
-        "gradient_accumulation_steps": job.accumulation,
+        "gradient_accumulation_steps": job.accumulation if engine_accumulates(job) else 1,
         "gradient_clipping": job.clip or 0.0,
         "steps_per_print": 10**6,
         "zero_optimization": zero,
@@ -58,35 +67,40 @@ def configuration(job: Job) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,
         **precision_config(job),
     }
+    return merged(standard, job.options.get("config", {}))
 
 
-def weighted_loss(logits: Tensor, target: tuple[Tensor, Tensor]) -> Tensor:
-    labels, weight = target
-    return loss_sum(logits, labels) * weight
-
-
-def pipeline_of(model: Transformer, stages: int) -> PipelineModule:
-    layers = list(model.layers().values())
-    module = PipelineModule(layers, num_stages=stages, loss_fn=weighted_loss, partition_method="uniform")
-    held = [module.world_group, *vars(module.mpu()).values()]
-    _groups.extend(dict.fromkeys(group for group in held if isinstance(group, dist.ProcessGroup)))
-    return module
-
-
-def end_pipelines() -> None:
-    """Destroy the process groups of every pipeline so far. All ranks must call this."""
-    while _groups:
-        dist.destroy_process_group(_groups.pop())
-
-
-def engine_for(job: Job, model: Transformer, *, universal: bool = False) -> Engine:
+def engine_for(job: Job, model: Transformer, *, universal: bool = False, **arguments: Any) -> Engine:
     """A job has only one engine, so this first destroys the previous job's pipeline."""
     end_pipelines()
-    module = pipeline_of(model, stages(job)) if is_pipeline(job) else model
-    engine, *_ = deepspeed.initialize(
-        model=module,
-        optimizer=optimizer_for(job, module.parameters()),
-        lr_scheduler=lambda optimizer: schedule_for(job, optimizer),
-        config=configuration(job) | {"checkpoint": {"load_universal": universal}},
-    )
-    return engine
+    config = merged(configuration(job), {"checkpoint": {"load_universal": universal}})
+    module = _module(job, model, config)
+    own = set(module.parameters())
+    groups = parameter_groups(job, (named for named in experts.named_parameters(model) if named[1] in own))
+    if is_moe(job):
+        named = [group | {"name": f"group {number}"} for number, group in enumerate(groups)]
+        groups = split_params_into_different_moe_groups_for_optimizer(named)
+    if "schedule" in job.options:
+        config["scheduler"] = schedules.configuration(job, groups)
+    else:
+        arguments["lr_scheduler"] = partial(schedule_for, job)
+    if "optimizer" in job.options:
+        config["optimizer"] = merged({"params": optimizer_settings(job)[1]}, job.options["optimizer"])
+        arguments["model_parameters"] = groups
+    else:
+        arguments["optimizer"] = optimizer_for(job, groups)
+    return deepspeed.initialize(model=module, config=config, **arguments)[0]
+
+
+def _module(job: Job, model: Transformer, config: dict[str, Any]) -> nn.Module:
+    for trait, function in _CHECKPOINTS.items():
+        if job.has(trait):
+            for block in model.blocks:
+                block.checkpoint = function
+    if is_moe(job):
+        experts.spread(job, model)
+    if job.has(options.LEAVES):
+        set_z3_leaf_modules(model, [Block])
+    if job.has(options.ZERO_INIT):
+        deepspeed.zero.Init(module=model, config_dict_or_path=config)
+    return pipeline_of(model, stages(job), **job.options.get("pipeline", {})) if is_pipeline(job) else model

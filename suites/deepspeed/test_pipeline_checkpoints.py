@@ -9,7 +9,8 @@ import pytest
 import torch
 from batches import windows
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
-from engines import configuration, join_ranks, pipeline_of
+from engines import configuration, join_ranks
+from pipelines import pipeline_of
 
 from trainmatrix_kit.checks import require
 from trainmatrix_kit.frameworks.deepspeed_engine import basic_optimizer, loss_scale, master_weights, why_unbuildable

@@ -16,12 +16,14 @@ def test_gradients_accumulate_whole(trials):
     assert set(shares) == {1}, f"the ranks keep {shares} of the gradients whole, and each should keep all"
 
 
-@pytest.mark.cells("*/zero2-offload")
+@pytest.mark.cells("*/zero2-offload", "*/zero3-offload")
 def test_offload_is_on(trials):
     """On CPU ranks a tensor's device cannot show offload, so this inspects the optimizer that DeepSpeed made."""
     job = trials.job()
     join_ranks(job.accelerator)
-    assert engine_for(job, Transformer(job)).optimizer.cpu_offload, "ZeRO's optimizer does not offload"
+    optimizer = engine_for(job, Transformer(job)).optimizer
+    for flag in ["cpu_offload"] if job.strategy == "zero2-offload" else ["offload_optimizer", "offload_param"]:
+        assert getattr(optimizer, flag), f"ZeRO's optimizer does not offload: its {flag} is off"
 
 
 @pytest.mark.cells("*/pipeline*/fp32/2")
