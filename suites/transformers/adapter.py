@@ -3,26 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+import loading
+import offers
+import options
+from events import Events, checkpoints_folder, evaluation
 from job_trainer import JobTrainer
+from models import LanguageModel, model_for
 from observation import whole_weights, working_copies
-from torch import Tensor
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import get_last_checkpoint
 
-from trainmatrix_kit import Cell, Job, Layout, Reading, Trained
+from trainmatrix_kit import Cell, Job, Layout, Offer, Reading, Trained
 from trainmatrix_kit.adapter import EVALUATION_SAMPLES
-from trainmatrix_kit.pytorch import Samples, Transformer, loss_sum
-from trainmatrix_kit.workloads import IGNORE
-
-
-class LanguageModel(Transformer):
-    """The workload, with its loss computed as the Trainer's docs ask of a model that takes loss arguments."""
-
-    _no_split_modules = ("Block",)
-
-    def forward(self, tokens: Tensor, labels: Tensor, **loss_kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
-        # 4.46 looks for the name `loss_kwargs`, and earlier releases pass no count.
-        count = loss_kwargs.get("num_items_in_batch") or (labels != IGNORE).sum()
-        return {"loss": loss_sum(super().forward(tokens), labels) / count, "tokens": tokens}
+from trainmatrix_kit.loaders import Loaded
+from trainmatrix_kit.pytorch import Samples
 
 
 class TrainerAdapter:
@@ -30,12 +24,36 @@ class TrainerAdapter:
         self._cell = cell
         self._output = cell.scratch / "trainer-output"
 
+    def offer(self, job: Job) -> Offer:
+        return offers.offer(job)
+
+    def loader_offer(self, job: Job) -> Offer:
+        return loading.offer(job)
+
+    def load(self, job: Job) -> Loaded:
+        return loading.load(job, self._output)
+
     def train(self, job: Job) -> Trained:
-        model = LanguageModel(job)
+        model = model_for(job)
+        given, changes = evaluation(job)
+        if job.options.get("compute_loss_func"):
+            given["compute_loss_func"] = model.loss
         checkpoint = job.resume_from and get_last_checkpoint(str(job.resume_from))
-        changes = self._resize(Path(checkpoint), job) if checkpoint and job.strategy == "deepspeed-zero2" else {}
-        trainer = JobTrainer(job, model, Samples(job), job.save_to or self._output, **changes)
-        trainer.train(resume_from_checkpoint=checkpoint)
+        if checkpoint and job.strategy == "deepspeed-zero2":
+            changes |= self._resize(Path(checkpoint), job)
+        output = checkpoints_folder(job) or self._output
+        trainer = JobTrainer(job, model.outermost, Samples(job), output, given, **changes)
+        events = Events(job, model, trainer)
+        trainer.add_callback(events)
+        if trainer.is_fsdp_enabled:
+            # FSDP loads the optimizer's state for the tensors that are trainable then. DDP must wrap them first.
+            trainer.after_optimizer = events.freeze
+        try:
+            trainer.train(resume_from_checkpoint=checkpoint)
+        finally:
+            # While the library knows of a config for ZeRO-3, it makes and saves every model differently.
+            unset_hf_deepspeed_config()
+        model.witness.observed |= _seen_at_work(job, trainer)
         history = trainer.history
         return Trained(
             evidence=history.evidence(model.witness),
@@ -46,6 +64,7 @@ class TrainerAdapter:
             loss_scales=history.loss_scales,
             learning_rates=history.learning_rates,
             samples=model.witness.samples,
+            evaluations=events.evaluations,
         )
 
     def _resize(self, checkpoint: Path, job: Job) -> dict[str, Any]:
@@ -82,3 +101,15 @@ class TrainerAdapter:
         return Reading(
             epochs=[seen[: len(seen) // 2], seen[len(seen) // 2 :]], evaluated=job.workload.identify(predicted)
         )
+
+
+def _seen_at_work(job: Job, trainer: JobTrainer) -> set[str]:
+    tokens = sum(len(job.window(step)) for step in range(job.steps)) * job.workload.length
+    stage = trainer.is_deepspeed_enabled and trainer.model_wrapped.zero_optimization_stage()
+    seen = {
+        options.TOKENS_SEEN: trainer.state.num_input_tokens_seen == tokens,
+        options.SAVE_LIMIT: len(list(Path(trainer.args.output_dir).glob("checkpoint-*"))) == 1,
+        options.STAGE_1: stage == 1,
+        options.STAGE_3: stage == 3,
+    }
+    return {trait.name for trait, at_work in seen.items() if at_work and job.has(trait)}

@@ -8,8 +8,9 @@ from typing import Any
 from transformers import TrainingArguments
 
 from trainmatrix_kit.frameworks import accelerate_state
-from trainmatrix_kit.job import Job
+from trainmatrix_kit.job import AdamW, Job
 from trainmatrix_kit.pytorch import await_rendezvous
+from trainmatrix_kit.traits import merged
 
 FIELDS = {field.name: field for field in dataclasses.fields(TrainingArguments)}
 #: Older releases take FSDP's strategy as words in `fsdp`. Newer ones take `fsdp=True`, and all else in `fsdp_config`.
@@ -20,16 +21,18 @@ _STARTED_WITH = frozenset(os.environ)
 
 
 def training_arguments(job: Job, output_dir: Path, **changes: Any) -> TrainingArguments:
-    """`changes` may hold an `fsdp_config` or a `deepspeed`, which adds to the strategy's own."""
+    """`changes` and the job's options may hold an `fsdp_config` or a `deepspeed`, which adds to the strategy's own."""
     _forget_last_trainer()
+    changes = merged(job.options.get("arguments", {}), changes)
     share = job.batch_size // job.devices
-    settings = {
+    settings: dict[str, Any] = {
         "output_dir": str(output_dir),
         "use_cpu": job.accelerator == "cpu",
         "bf16": job.precision == "bf16",
         "fp16": job.precision == "fp16",
         "seed": job.seed % 2**31,
-        "max_steps": job.steps,
+        **_length(job),
+        **_optimizer(job),
         "per_device_train_batch_size": share,
         "per_device_eval_batch_size": share,
         "gradient_accumulation_steps": job.accumulation,
@@ -43,6 +46,9 @@ def training_arguments(job: Job, output_dir: Path, **changes: Any) -> TrainingAr
     if "average_tokens_across_devices" in FIELDS:
         # Off by default in the first releases that have it.
         settings["average_tokens_across_devices"] = job.devices > 1
+    if job.workload.branch_samples or job.unfrozen_after():
+        # With activation checkpointing it is off by default.
+        settings["ddp_find_unused_parameters"] = True
     if not job.shuffle and "train_sampling_strategy" in FIELDS:
         settings["train_sampling_strategy"] = "sequential"
     if job.strategy.startswith("fsdp"):
@@ -54,9 +60,30 @@ def training_arguments(job: Job, output_dir: Path, **changes: Any) -> TrainingAr
     elif job.strategy.startswith("deepspeed"):
         from trainmatrix_kit.frameworks.deepspeed_engine import plugin_config
 
-        settings["deepspeed"] = plugin_config(job) | {"gradient_clipping": "auto"} | changes.pop("deepspeed", {})
+        settings["deepspeed"] = merged(plugin_config(job) | {"gradient_clipping": "auto"}, changes.pop("deepspeed", {}))
+    settings |= changes
+    if settings.get("accelerator_config", {}).get("split_batches"):
+        settings["per_device_train_batch_size"] *= job.devices
+        settings["per_device_eval_batch_size"] *= job.devices
     await_rendezvous()
-    return TrainingArguments(**settings | changes)
+    return TrainingArguments(**settings)
+
+
+def _length(job: Job) -> dict[str, Any]:
+    """The Trainer's schedules depend on it, so a job that stops early still names their whole length."""
+    steps = len(job.lr_factors) or job.steps
+    # The Trainer rounds a part of an epoch up to whole steps.
+    return {"num_train_epochs": (steps - 0.5) / job.steps_per_epoch} if "epochs" in job.options else {"max_steps": steps}
+
+
+def _optimizer(job: Job) -> dict[str, Any]:
+    own = job.optimizer
+    if not (job.options.get("optimizer") or job.lr_factors):
+        return {}
+    if not isinstance(own, AdamW):
+        return {"learning_rate": own.lr}
+    moments = {"adam_beta1": own.betas[0], "adam_beta2": own.betas[1], "adam_epsilon": own.eps}
+    return {"learning_rate": own.lr, "weight_decay": own.weight_decay, **moments}
 
 
 def _fsdp(job: Job, config: dict[str, Any]) -> dict[str, Any]:

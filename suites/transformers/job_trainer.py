@@ -1,5 +1,6 @@
 """The Trainer with a job's optimizer, schedule and loss scale. Its loop, loader and checkpoints are left alone."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils.data import SequentialSampler
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import optimizer_for, schedule_for, seed, start_scaler
+from trainmatrix_kit.pytorch import optimizer_for, optimizer_settings, parameter_groups, schedule_for, seed, start_scaler
 
 
 class SeedDropout(TrainerCallback):
@@ -24,10 +25,26 @@ class SeedDropout(TrainerCallback):
 
 
 class JobTrainer(Trainer):
-    def __init__(self, job: Job, model: torch.nn.Module, dataset: Any, output_dir: Path, **changes: Any) -> None:
-        """`changes` go to `TrainingArguments`."""
+    def __init__(
+        self,
+        job: Job,
+        model: torch.nn.Module,
+        dataset: Any,
+        output_dir: Path,
+        given: dict[str, Any] | None = None,
+        **changes: Any,
+    ) -> None:
+        """`given` goes to the Trainer, and `changes` to `TrainingArguments`."""
         self.job = job
-        super().__init__(model=model, args=training_arguments(job, output_dir, **changes), train_dataset=dataset)
+        self.after_optimizer: Callable[[], None] = lambda: None
+        args = training_arguments(job, output_dir, **changes)
+        given = dict(given or {})
+        if job.options.get("optimizer") == "optimizer_cls_and_kwargs":
+            given["optimizer_cls_and_kwargs"] = optimizer_settings(job)
+        elif job.options.get("optimizer") == "given":
+            optimizer = self._job_optimizer(model.to(args.device))
+            given["optimizers"] = (optimizer, schedule_for(job, optimizer))
+        super().__init__(model=model, args=args, train_dataset=dataset, **given)
         self.history = StepLog(self)
         self.remove_callback(PrinterCallback)
         self.add_callback(SeedDropout(job))
@@ -35,17 +52,27 @@ class JobTrainer(Trainer):
         # No training argument reaches the scaler.
         start_scaler(self.accelerator.scaler, job)
 
-    def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
-        """Called after FSDP has wrapped the model.
+    def _job_optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
+        return optimizer_for(self.job, parameter_groups(self.job, model.named_parameters()))
 
-        The Trainer's own optimizer has no momentum and no decay of biases.
-        """
-        self.optimizer: Any = self.optimizer or optimizer_for(self.job, (model or self.model).parameters())
+    def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
+        """The Trainer's own optimizer has no momentum and no decay of biases, so it takes a trait to choose it."""
+        if self.job.options.get("optimizer"):
+            super().create_optimizer(*([] if model is None else [model]))
+        self.optimizer: Any = self.optimizer or self._job_optimizer(model or self.model)
+        self.after_optimizer()
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        if self.job.lr_factors:
+            return super().create_scheduler(num_training_steps, optimizer)
         self.lr_scheduler: Any = self.lr_scheduler or schedule_for(self.job, optimizer or self.optimizer)
         return self.lr_scheduler
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self.history.micro_batch_losses.append(loss)
+        return loss
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         if self.job.shuffle or "train_sampling_strategy" in FIELDS:

@@ -5,10 +5,10 @@ from dataclasses import replace
 import library_models
 import pytest
 import shims
-from adapter import LanguageModel
 from arguments import FSDP_VERSIONS
 from fsdp_probe import FsdpProbe, fsdp_units, offloads
 from job_trainer import JobTrainer
+from models import LanguageModel
 
 from trainmatrix_kit.checks import require
 from trainmatrix_kit.pytorch import Samples
