@@ -135,7 +135,7 @@ def test_combinations(trials: Trials) -> None:
     # An epoch has three steps, so the last step begins another.
     job = trials.job(samples=48)
     offer = _offer(trials, job).without(traits.WIDE)
-    explore(trials.cell, job, offer, partial(combined.against_traits, trials))
+    explore(trials.cell, job, offer, partial(combined.against_traits, trials), jobs=5)
 
 
 def test_loaders(trials: Trials) -> None:
@@ -146,7 +146,7 @@ def test_loaders(trials: Trials) -> None:
         pytest.skip("loaders are checked in fp32; --thorough checks them in every precision")
     # An epoch has four batches, or three without the last. Training goes on into a third.
     job = trials.job(steps=9)
-    explore(trials.cell, job, trials.adapter.loader_offer(job), partial(loaders.against_traits, trials))
+    explore(trials.cell, job, trials.adapter.loader_offer(job), partial(loaders.against_traits, trials), jobs=12)
 
 
 def test_wide(trials: Trials) -> None:
@@ -158,7 +158,7 @@ def test_wide(trials: Trials) -> None:
     if not trials.cell.thorough:
         pytest.skip("the wide workload is slow on CPU ranks; --thorough trains it")
     kernels = offer.only(traits.ADAMW, *traits.KERNELS)
-    explore(trials.cell, traits.WIDE.change(job), kernels, partial(combined.against_traits, trials), pairs=False)
+    explore(trials.cell, traits.WIDE.change(job), kernels, partial(combined.against_traits, trials))
 
 
 def _offer(trials: Trials, job: Job) -> traits.Offer:

@@ -72,7 +72,10 @@ class FileExchange:
         files = [folder / str(rank) for rank in range(self.processes)]
         try:
             result = function()
-        except Exception as error:
+        except BaseException as error:
+            # torch's CheckpointException is no Exception. Nor are pytest's outcomes, which must end the check.
+            if isinstance(error, KeyboardInterrupt | SystemExit) or hasattr(error, "pytrace"):
+                raise
             write_atomically(files[self.rank], _Raised(f"{type(error).__name__}: {error}"))
             if not _appear(files, _PATIENCE) or not all(isinstance(_wait_and_read(file), _Raised) for file in files):
                 raise

@@ -21,8 +21,8 @@ Judge = Callable[[Job, list[Trait]], list[str]]
 
 #: Names traits, separated by semicolons. One job then has exactly those, and no other job runs.
 ONLY_VARIABLE = "TRAINMATRIX_TRAITS"
-#: The most jobs that are run for the sake of pairs, in a thorough cell and in another cell of two devices.
-_MOST_JOBS = {True: 16, False: 5}
+#: The most jobs that a thorough cell runs for the sake of pairs.
+_MOST_JOBS = 16
 _MOST_FINDINGS = 12
 #: The notes in which the report gets an error's size and the losses.
 _PLOTTED = ("measure", "losses")
@@ -35,8 +35,12 @@ class _Failure:
     notes: dict[str, Any]
 
 
-def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, pairs: bool = True) -> None:
-    """Judge `job` with combinations of the offered traits, and fail the check once for each fault that is found."""
+def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) -> None:
+    """Judge `job` with combinations of the offered traits, and fail the check once for each fault that is found.
+
+    Every trait is tried. A cell of two devices goes on to `jobs` jobs in all, for the sake of pairs of traits, and a
+    thorough cell further.
+    """
     if repeated := [name for name, count in Counter(trait.name for trait in offer.traits).items() if count > 1]:
         raise ValueError(f"the offer lists {listed(repeated)} more than once")
     asked = [name.strip() for name in os.environ.get(ONLY_VARIABLE, "").split(";") if name.strip()]
@@ -48,7 +52,7 @@ def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, pairs: bool = T
         if asked:
             search.only(asked)
         else:
-            spare = _MOST_JOBS[cell.thorough] if pairs and (cell.thorough or cell.devices == 2) else 0
+            spare = _MOST_JOBS if jobs and cell.thorough else jobs if cell.devices == 2 else 0
             search.everything(offer, spare)
     except _InterruptedError:
         pass

@@ -26,7 +26,7 @@ class Explored:
             return ["it is wrong"] if wrong(set(job.traits)) else []
 
         try:
-            explore(self.cell, Job(**fields), offer, judge)
+            explore(self.cell, Job(**fields), offer, judge, jobs=5)
         except pytest.fail.Exception as failure:
             self.messages = [str(failure), *self.cell.notes[FURTHER_FAILURES].values()]
         self.sets = [set(job.traits) for job in self.jobs]

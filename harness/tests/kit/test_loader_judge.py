@@ -34,7 +34,7 @@ class Loader:
 
     def load(self, job):
         if job.save_to:
-            (job.save_to / "step").write_text(str(job.steps + (self.fault == "a batch ahead")))
+            (job.save_to / "step").write_text(str(job.steps + (self.fault == f"a batch ahead at {job.steps}")))
         start = int((job.resume_from / "step").read_text()) if job.resume_from else 0
         return [Loaded(list(self.batches(job, rank))[start : job.steps]) for rank in range(2)]
 
@@ -49,8 +49,12 @@ CASES = [
     ("ranks", [loaders.WORKERS], "NumPy drew the same numbers on different ranks"),
     ("epochs", [loaders.WORKERS], "NumPy drew the same numbers in each epoch"),
     ("seeds", [loaders.WORKERS, loaders.SECOND_SEED], "under the seeds 0 and 12345, NumPy drew the same numbers"),
-    ("a batch ahead", [loaders.SHUFFLING, loaders.RESUME], "resumed after step 6, step 7 got those of step 8"),
-    ("a batch ahead", [loaders.RESUME, loaders.RESUME_AT_EPOCH_END], "resumed after step 4, step 5 got those of step"),
+    ("a batch ahead at 6", [loaders.SHUFFLING, loaders.RESUME], "resumed after step 6, step 7 got those of step 8"),
+    (
+        "a batch ahead at 4",
+        [loaders.RESUME, loaders.RESUME_AT_EPOCH_END],
+        "resumed after step 4, step 5 got those of step",
+    ),
 ]
 
 

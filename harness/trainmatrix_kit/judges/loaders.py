@@ -117,9 +117,13 @@ def _other_seed(trials: Trials, job: Job, shares: Shares) -> list[str]:
 
 
 def _resumes(trials: Trials, job: Job, unbroken: Shares) -> list[str]:
-    """Only the order is compared, because no framework promises to restore the workers' generators."""
     first_epoch = sum(batch.epoch == 0 for batch in unbroken[0])
-    saved_at = first_epoch if job.has(loaders.RESUME_AT_EPOCH_END) else first_epoch + 2
+    lines = _resumes_at(trials, job, unbroken, first_epoch + 2)
+    return lines or (_resumes_at(trials, job, unbroken, first_epoch) if job.has(loaders.RESUME_AT_EPOCH_END) else [])
+
+
+def _resumes_at(trials: Trials, job: Job, unbroken: Shares, saved_at: int) -> list[str]:
+    """Only the order is compared, because no framework promises to restore the workers' generators."""
     checkpoint = trials.cell.directory("checkpoint")
     before = _load(trials, replace(job, steps=saved_at, save_to=checkpoint))
     if _samples(before) != _samples([share[:saved_at] for share in unbroken]):
