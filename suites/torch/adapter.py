@@ -1,14 +1,23 @@
-"""A plain torch training loop. What differs between strategies is in strategies.py."""
+"""A plain torch training loop. What differs between strategies is in their classes."""
 
 from pathlib import Path
 
+import optimizers
+import options
 import torch
 import torch.distributed as dist
+from experts import Expert
+from loading import load, loader_offer
+from offers import offer
 from pipeline import Pipeline
-from strategies import Ddp, Fsdp, Fsdp2, Hsdp, Single, TensorParallel, Zero1
+from sharding import Fsdp, Fsdp2, Hsdp
+from strategies import Ddp, Single, Zero1
+from tensor_parallel import Fsdp2TensorParallel, TensorParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainmatrix_kit import Job, Layout, Offer, Reading, Trained, pytorch, traits
+from trainmatrix_kit import Job, Layout, Reading, Trained, pytorch, traits
+
+__all__ = ["layout", "load", "loader_offer", "offer", "read", "train"]
 
 STRATEGIES: dict[str, type[Single]] = {
     "single": Single,
@@ -18,7 +27,9 @@ STRATEGIES: dict[str, type[Single]] = {
     "fsdp2": Fsdp2,
     "hsdp": Hsdp,
     "tp": TensorParallel,
+    "fsdp2-tp": Fsdp2TensorParallel,
     "pipeline": Pipeline,
+    "expert": Expert,
 }
 
 
@@ -26,49 +37,46 @@ def layout(job: Job) -> Layout:
     return STRATEGIES[job.strategy].layout(job.devices)
 
 
-def offer(job: Job) -> Offer:
-    return Offer(traits=traits.COMMON, declined={traits.ASYNCHRONOUS_SAVES: "this loop saves synchronously"})
-
-
 def train(job: Job) -> Trained:
     device = pytorch.device_of(job.accelerator) if job.strategy == "single" else pytorch.join_ranks(job.accelerator)
     if job.precision == "tf32":
         torch.set_float32_matmul_precision("high")
     strategy = STRATEGIES[job.strategy](job, device)
-    optimizer, scaler = strategy.optimizer, strategy.scaler
-    scheduler = pytorch.schedule_for(job, optimizer)
+    optimizer, scaler, checkpoint = strategy.optimizer, strategy.scaler, strategy.checkpoint
+    scheduler = optimizers.scheduler_for(job, optimizer)
     pytorch.seed(job, strategy.random_stream)
 
-    start = 0
-    if job.resume_from:
-        strategy.load(job.resume_from)
-        state = torch.load(_own_file(job.resume_from))
-        scheduler.load_state_dict(state["scheduler"])
-        scaler.load_state_dict(state["scaler"])
-        pytorch.set_random_state(device, state["random"])
-        start = state["step"]
-
     def save(folder: Path, steps: int) -> None:
-        strategy.save(folder)
+        checkpoint.save(folder)
         state = {"scheduler": scheduler.state_dict(), "scaler": scaler.state_dict(), "step": steps}
-        torch.save({**state, "random": pytorch.random_state(device)}, _own_file(folder))
+        torch.save({**state, "random": pytorch.random_state(device)}, _file_of(strategy.rank, folder))
 
     events = pytorch.Events(
         job=job,
         model=strategy.model,
         wrapped=strategy.module,
         save=save,
-        read=strategy.state_dicts,
+        read=lambda: checkpoint.state().values(),
         forward=strategy.logits,
     )
+    start = 0
+    if job.resume_from:
+        checkpoint.load(job.resume_from)
+        state = torch.load(_file_of(0, job.resume_from))
+        scheduler.load_state_dict(state["scheduler"])
+        scaler.load_state_dict(state["scaler"])
+        start = state["step"]
+        if (own := _file_of(strategy.random_stream, job.resume_from)).exists():
+            pytorch.set_random_state(device, torch.load(own)["random"])
+
     losses, norms, scales, rates = [], [], [], []
     for step in job.schedule(strategy.replica, strategy.replicas, start):
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not job.has(options.ZEROED))
         losses += strategy.backward(step, events)
         if job.clip:
             scaler.unscale_(optimizer)
             norms.append(float(strategy.clip(job.clip)))
-        rates.append(optimizer.param_groups[0]["lr"])
+        rates.append(float(optimizer.param_groups[0]["lr"]))
         gradients = pytorch.holding(parameter.grad for parameter in strategy.module.parameters())
         scaler.step(optimizer)
         scaler.update()
@@ -78,6 +86,8 @@ def train(job: Job) -> Trained:
 
     if job.save_to:
         save(job.save_to, job.steps)
+    if checkpoint.wait():
+        strategy.model.witness.observed.add(traits.ASYNCHRONOUS_SAVES.name)
 
     evidence = pytorch.evidence(
         strategy.model.witness,
@@ -86,7 +96,7 @@ def train(job: Job) -> Trained:
         gradients=gradients,
     )
     return Trained(
-        weights=strategy.weights(),
+        weights={name.replace("_checkpoint_wrapped_module.", ""): value for name, value in strategy.weights().items()},
         losses=losses,
         gradient_norms=norms,
         loss_scales=scales,
@@ -97,8 +107,8 @@ def train(job: Job) -> Trained:
     )
 
 
-def _own_file(checkpoint: Path) -> Path:
-    return checkpoint / f"rank-{dist.get_rank() if dist.is_initialized() else 0}.pt"
+def _file_of(rank: int, checkpoint: Path) -> Path:
+    return checkpoint / f"rank-{rank}.pt"
 
 
 def read(job: Job) -> Reading:

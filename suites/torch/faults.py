@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage
@@ -30,6 +30,13 @@ def _ignore(owner: object, name: str) -> None:
     replace(owner, name)(lambda *_, **__: fired())
 
 
+def _after_ddp(change: Callable[[DistributedDataParallel], object]) -> None:
+    @replace(DistributedDataParallel, "__init__")
+    def _(original: Original, self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        change(self)
+
+
 def _mean(gradients: Tensor) -> Tensor:
     dist.all_reduce(gradients)
     return gradients / dist.get_world_size()
@@ -44,21 +51,22 @@ def _reduce_with(reduce: Callable[[Tensor], Tensor]) -> None:
         result.set_result(reduce(bucket.buffer()))
         return result
 
-    @replace(DistributedDataParallel, "__init__")
-    def _(original: Original, self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        self.register_comm_hook(None, hook)
+    _after_ddp(lambda module: module.register_comm_hook(None, hook))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _with_gradients(parameters: list[Tensor]) -> list[Tensor]:
+    return [parameter for parameter in parameters if parameter.grad is not None]
+
+
 def _before_step(change: Callable[[list[Tensor]], object]) -> None:
     """Apply `change` to this rank's gradients just before the optimizer's step."""
 
     def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        gradients = [parameter.grad for parameter in _parameters(optimizer)]
+        gradients = [parameter.grad for parameter in _with_gradients(_parameters(optimizer))]
         with torch.no_grad():
             change([gradient.to_local() if isinstance(gradient, DTensor) else gradient for gradient in gradients])
         fired()
@@ -100,7 +108,7 @@ def gradients_a_step_late() -> None:
     earlier: dict[int, tuple[Tensor, Tensor]] = {}
 
     def swap(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for parameter in _parameters(optimizer):
+        for parameter in _with_gradients(_parameters(optimizer)):
             fresh = parameter.grad.clone()
             if id(parameter) in earlier:
                 parameter.grad.copy_(earlier[id(parameter)][1])
@@ -211,7 +219,7 @@ def clipped_by_the_shards_norm() -> None:
 def small_gradients_scaled_up() -> None:
     @replace(nn.utils, "clip_grad_norm_")
     def _(original: Original, parameters: Iterator[Tensor], limit: float) -> Tensor:
-        listed = list(parameters)
+        listed = _with_gradients(list(parameters))
         norm = original(listed, torch.inf)
         for parameter in listed:
             parameter.grad.mul_(limit / norm)
@@ -307,6 +315,190 @@ def last_sample_dropped() -> None:
     def _(original: Original, self: DistributedSampler) -> Iterator[int]:
         fired()
         return iter(list(original(self))[:-1])
+
+
+def sampler_an_epoch_behind() -> None:
+    @replace(DistributedSampler, "set_epoch")
+    def _(original: Original, self: DistributedSampler, epoch: int) -> None:
+        fired()
+        original(self, max(epoch - 1, 0))
+
+
+def workers_share_a_seed() -> None:
+    @replace(torch.utils.data._utils.worker, "_generate_state")
+    def _(original: Original, base_seed: int, worker: int) -> list[int]:
+        fired()
+        return original(base_seed, 0)
+
+
+def loader_position_lost() -> None:
+    @replace(DistributedSampler, "set_epoch")
+    def _(original: Original, self: DistributedSampler, epoch: int) -> None:
+        self.calls = getattr(self, "calls", 0) + 1
+        original(self, self.calls - 1)
+        if self.epoch != epoch:
+            fired()
+
+
+# Models as people build them
+
+
+def frozen_weights_decay() -> None:
+    def decay(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for parameter in _parameters(optimizer):
+            if not parameter.requires_grad:
+                parameter.mul_(0.999)
+                fired()
+
+    register_optimizer_step_post_hook(decay)
+
+
+def tied_weight_counts_once() -> None:
+    def cut(module: DistributedDataParallel) -> None:
+        if module.module.embed.tokens.weight is module.module.head.out.weight:
+            module.module.embed.tokens.register_forward_hook(lambda _, __, x: x.detach().requires_grad_())
+            fired()
+
+    _after_ddp(cut)
+
+
+def unused_branch_loses_its_gradient() -> None:
+    skipped: list[Tensor] = []
+
+    @replace(DistributedDataParallel, "forward")
+    def _(original: Original, self: DistributedDataParallel, tokens: Tensor) -> Tensor:
+        embed = self.module.embed
+        taking = set(embed.workload.branch_samples)
+        if taking and taking.isdisjoint(embed.workload.identify(tokens.cpu().numpy())):
+            skipped.append(embed.branch.weight)
+        return original(self, tokens)
+
+    def drop(*_: object) -> None:
+        for parameter in _with_gradients(skipped):
+            parameter.grad.zero_()
+            fired()
+        skipped.clear()
+
+    register_optimizer_step_pre_hook(drop)
+
+
+def buffers_not_saved() -> None:
+    @replace(nn.Module, "_save_to_state_dict")
+    def _(original: Original, self: nn.Module, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        original(self, state, prefix, keep_vars)
+        for name, buffer in self.named_buffers(recurse=False):
+            if prefix + name in state:
+                state[prefix + name] = torch.ones_like(buffer)
+                fired()
+
+
+# What happens mid-run
+
+
+def saving_resets_the_optimizer() -> None:
+    @replace(ZeroRedundancyOptimizer, "consolidate_state_dict")
+    def _(original: Original, self: ZeroRedundancyOptimizer, to: int) -> None:
+        original(self, to)
+        self.optim.state.clear()
+        fired()
+
+
+def evaluation_clears_gradients() -> None:
+    @replace(nn.Module, "eval")
+    def _(original: Original, self: nn.Module) -> nn.Module:
+        self.zero_grad()
+        fired()
+        return original(self)
+
+
+def warm_up_repeats() -> None:
+    _ignore(torch.optim.lr_scheduler.SequentialLR, "load_state_dict")
+
+
+# Options and parameter groups
+
+
+def bucket_view_divides_twice() -> None:
+    def halve(module: DistributedDataParallel) -> None:
+        if module.gradient_as_bucket_view:
+            next(module.parameters()).register_hook(lambda gradient: gradient / 2)
+            fired()
+
+    _after_ddp(halve)
+
+
+def groups_share_a_rate() -> None:
+    @replace(torch.optim.Optimizer, "add_param_group")
+    def _(original: Original, self: torch.optim.Optimizer, group: dict[str, Any]) -> None:
+        if group.pop("lr", self.defaults["lr"]) != self.defaults["lr"]:
+            fired()
+        original(self, group)
+
+
+# Kernels
+
+
+def fused_attention_scales_wrongly() -> None:
+    @replace(nn.functional, "scaled_dot_product_attention")
+    def _(original: Original, query: Tensor, *args: Tensor, **kwargs: Any) -> Tensor:
+        fired()
+        return original(query, *args, **kwargs, scale=1.02 * query.shape[-1] ** -0.5)
+
+
+def fused_optimizer_steps_too_far() -> None:
+    def step(original: Original, *args: Any, lr: float, **kwargs: Any) -> None:
+        fired()
+        original(*args, lr=1.02 * lr, **kwargs)
+
+    for kernel in ("_fused_sgd_", "_fused_adam_", "_fused_adamw_"):
+        replace(torch, kernel)(step)
+
+
+def recomputation_differs() -> None:
+    @replace(nn.functional, "layer_norm")
+    def _(original: Original, *args: Any) -> Tensor:
+        result = original(*args)
+        if torch._C._current_graph_task_id() != -1:
+            result.data.mul_(1.02)
+            fired()
+        return result
+
+
+def compiler_swaps_an_operator() -> None:
+    @replace(torch._dynamo, "lookup_backend")
+    def _(original: Original, name: str) -> Original:
+        def backend(module: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+            for node in module.graph.nodes:
+                if "approximate" in node.kwargs:
+                    node.update_kwarg("approximate", "none")
+                    fired()
+            module.recompile()
+            return original(name)(module, inputs)
+
+        return backend
+
+
+# Experts and meshes
+
+
+def expert_gradients_summed() -> None:
+    @replace(DTensor, "to_local")
+    def _(original: Original, self: DTensor, **kwargs: Any) -> Tensor:
+        local = original(self, **kwargs)
+        if local.grad_fn:
+            local.register_hook(lambda gradient: gradient * self.device_mesh.size())
+            fired()
+        return local
+
+
+def averaged_over_the_whole_mesh() -> None:
+    @replace(FSDPModule, "set_requires_gradient_sync")
+    def _(original: Original, self: FSDPModule, sync: bool) -> None:
+        original(self, sync)
+        for module in self.blocks:
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_gradient_divide_factor(dist.get_world_size())
+        fired()
 
 
 # One rank that computes slightly wrong

@@ -1,0 +1,87 @@
+"""Which traits each strategy honours, which of them torch does not allow together, and which sets are known to fail."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import options
+import pipeline
+from releases import FSDPModule
+from torch.distributed import pipelining
+
+from trainmatrix_kit import Job, Offer, traits
+from trainmatrix_kit.traits import Trait
+
+_FSDP2 = ("fsdp2", "hsdp", "fsdp2-tp", "expert")
+_DTENSORS = (*_FSDP2, "tp")
+
+
+def offer(job: Job) -> Offer:
+    needs = _further_needs(job)
+    offered = [*traits.COMMON, *options.of_strategy(job)]
+    offered = [replace(one, needs=[*one.needs, *needs[one]]) if one in needs else one for one in offered]
+    return Offer(traits=offered, declined=_declined(job), conflicts=_conflicts(job), suspects=_suspects(job))
+
+
+def _further_needs(job: Job) -> dict[Trait, list[Trait]]:
+    if job.strategy in ("single", "ddp"):
+        state = [one for one in options.of_strategy(job) if one.options.get("state")]
+        return {one: [options.STATE_API] for one in (traits.ASYNCHRONOUS_SAVES, *state)}
+    if job.strategy == "fsdp":
+        # Without it a unit has one flat parameter, which is frozen or not and in one group.
+        single = (traits.GROUPS, traits.FROZEN, traits.UNFROZEN, traits.COMPILE, options.TRAINABLE_STATE)
+        return {one: [options.ORIGINAL_PARAMETERS] for one in single}
+    if job.strategy in _DTENSORS:
+        # DTensor refuses fused SGD, for which it has no sharding strategy.
+        return {traits.FUSED_OPTIMIZER: [traits.ADAMW]}
+    return {}
+
+
+def _declined(job: Job) -> dict[Trait, str]:
+    declined = {traits.LORA: "PEFT is tried in the suites of the libraries that are built on it"}
+    if job.strategy == "zero1":
+        declined[traits.ASYNCHRONOUS_SAVES] = "ZeroRedundancyOptimizer has no state dict for a distributed checkpoint"
+    if job.strategy in _FSDP2 and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        declined[traits.UNUSED_ON_RANKS] = "in this release, FSDP2 needs the same gradients on all ranks"
+    if job.strategy == "pipeline":
+        declined[traits.TIED] = "torch's pipelines do not share a parameter between stages"
+        if not hasattr(pipelining.Schedule1F1B, "eval"):
+            lacking = (traits.EVALUATION, traits.EVALUATION_IN_WINDOW)
+            declined |= dict.fromkeys(lacking, "this release's schedules have no `eval`")
+        if not pipeline.can_scale():
+            declined[options.SCALE_GRADS] = "this release lacks it"
+    return declined
+
+
+def _conflicts(job: Job) -> list[Collection[Trait]]:
+    conflicts: list[Collection[Trait]] = []
+    if job.strategy != "zero1":
+        # It would only repeat the known issue that AdamW shows.
+        conflicts.append((*_state_api(job), traits.SAVE_FIRST, options.ADAM))
+    if job.strategy in ("ddp", "zero1"):
+        # DDP's docs rule out reentrant checkpoints with a search for unused parameters, and of one layer twice.
+        searches = (options.FIND_UNUSED, traits.UNFROZEN, traits.UNUSED_ON_RANKS)
+        conflicts += [(options.REENTRANT, other) for other in (*searches, traits.CALLED_TWICE)]
+        # The compiler refuses buckets of less than 1 MiB.
+        conflicts.append((options.SMALL_BUCKETS, traits.COMPILE))
+    if job.strategy in ("zero1", "fsdp", "pipeline"):
+        # The known issue of fused SGD raises only on the ranks that update these weights, and the others would wait.
+        conflicts.append((traits.FUSED_OPTIMIZER, traits.UNFROZEN))
+    if job.strategy == "pipeline":
+        # It takes the gradients of inputs and weights apart, with `autograd.grad` and a retained graph.
+        conflicts += [(options.ZERO_BUBBLE, other) for other in (options.REENTRANT, traits.COMPILE)]
+    return conflicts
+
+
+def _suspects(job: Job) -> list[Collection[Trait]]:
+    """The known issues of suite.toml. A set is passed over where a trait of it is not offered."""
+    suspects: list[Collection[Trait]] = [(options.FULL_STATE, options.FLAT_STATE, traits.RESUME)]
+    if job.strategy != "zero1":
+        suspects.append((*_state_api(job), traits.SAVE_FIRST, traits.ADAMW))
+    if job.strategy in ("single", "ddp"):
+        suspects.append((traits.FUSED_OPTIMIZER, traits.UNFROZEN))
+    return suspects
+
+
+def _state_api(job: Job) -> list[Trait]:
+    """What makes a job use `get_state_dict`, where not all do."""
+    return [options.STATE_API] if job.strategy in ("single", "ddp") else []
