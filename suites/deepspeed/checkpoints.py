@@ -21,9 +21,17 @@ def needs_conversion(folder: Path, devices: int) -> bool:
 
 
 def convert(folder: Path) -> None:
+    """If rank 0 cannot convert it, every rank raises, so that all can go on to another job."""
+    errors: list[Exception | None] = [None]
     if dist.get_rank() == 0:
-        deepspeed_universal.convert(deepspeed_universal.latest(folder), folder / "universal")
-    dist.barrier()
+        try:
+            deepspeed_universal.convert(deepspeed_universal.latest(folder), folder / "universal")
+        except Exception as error:
+            errors = [error]
+    sent = list(errors)
+    dist.broadcast_object_list(sent)
+    if failure := errors[0] or sent[0]:
+        raise failure
 
 
 def load(engine: Engine, folder: Path) -> None:

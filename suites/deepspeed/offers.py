@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import combinations, product
 
 import options
@@ -15,23 +16,48 @@ from trainmatrix_kit.traits import Offer, Trait
 
 #: Jobs take as many traits as they can, and most options replace the code that runs by default. This one keeps them out.
 DEFAULTS = Trait("the default options")
+#: The options whose code depends most on the number of devices. One job can have them all.
+_ON_ALL_DEVICES = (
+    *(options.UNUSED_ON_ALL, options.FP32_COMMUNICATION, options.BOUNDARY, options.TO_FP32, options.PARALLEL_WRITE),
+    *(options.SMALL_BUCKETS, options.OVERLAP, options.ONE_RANK_BUCKETS, options.ROUND_ROBIN, options.ALIGNED),
+    *(options.SUB_GROUPS, options.PERSISTENCE, options.SECONDARY_SHARDS, options.FEWER_EXPERT_RANKS),
+)
+#: What a universal checkpoint is known to lose, and the one strategy that shows it, since that takes many processes.
+_LOST_ON_MORE_DEVICES = {traits.FROZEN: "zero1", traits.GROUPS: "zero3-offload"}
 
 
 def offer(job: Job) -> Offer:
     own, rates = options.offered(job), schedules.offered(job)
-    listed = [DEFAULTS, *traits.COMMON, traits.LORA, *own, *rates]
+    listed = [DEFAULTS, *(_common(job, trait) for trait in traits.COMMON), traits.LORA, *own, *rates]
+    narrow = job.devices != 2 and job.accelerator == "cpu"
+    spared = [trait for trait in (*own, *rates[1:]) if narrow and trait not in _ON_ALL_DEVICES]
     switches = [trait for trait in own if trait not in (options.UNUSED_ON_ALL, options.TO_FP32, options.SAVE_16BIT)]
     alternatives = (rates, options.OPTIMIZERS, options.LOOPS, options.CHECKPOINTS)
     return Offer(
         traits=listed,
-        declined={trait: reason for trait, reason in _declined(job) if trait in listed},
+        declined=dict.fromkeys(spared, "on CPU ranks only cells of two devices have it, to save time")
+        | {trait: reason for trait, reason in _declined(job) if trait in listed},
         conflicts=[
             *product([DEFAULTS], switches),
             *(pair for group in alternatives for pair in combinations(group, 2)),
+            *_too_slow(job),
             *_conflicts(job),
         ],
         suspects=list(_suspects(job)),
     )
+
+
+def _common(job: Job, trait: Trait) -> Trait:
+    # The converter to universal checkpoints knows only Adam's state.
+    converts = trait == traits.MORE_DEVICES and zero_stage(job) > 0
+    return replace(trait, needs=[*trait.needs, traits.ADAMW]) if converts else trait
+
+
+def _too_slow(job: Job) -> Iterator[Collection[Trait]]:
+    """Saving takes most of a job's time, and each job that resumes would compile again."""
+    if job.accelerator == "cpu":
+        loops = [loop for loop in options.LOOPS if loop != options.BOUNDARY]
+        yield from product([traits.COMPILE, *loops], (traits.SAVE_FIRST, traits.SAVES, options.TO_FP32))
 
 
 def _declined(job: Job) -> Iterator[tuple[Trait, str]]:
@@ -56,6 +82,13 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
     if stage > 0 or job.precision != "fp32":
         # DeepSpeed decides at its start which tensors have masters, and gives each a gradient, if only of zeros.
         yield traits.UNFROZEN, traits.ADAMW
+    if stage > 0:
+        # Each reentrant call has a backward pass of its own, and ZeRO refuses to reduce a gradient twice.
+        reducing = [options.OVERLAP] if stage == 1 else []
+        yield from ([traits.CALLED_TWICE, own, *reducing] for own in (options.OWN_CHECKPOINT, options.TORCH_REENTRANT))
+    if stage in (1, 2):
+        # It raises on only some ranks. `test_reads_state_of_second_group` shows it.
+        yield traits.GROUPS, options.STATE_ACCESS
     if stage == 1:
         # The engine refuses these.
         yield options.UNMANAGED, options.OVERLAP
@@ -66,6 +99,9 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
         # This option replaces ZeRO-1 with BF16_Optimizer, which refuses the first two and ignores the others.
         others = (options.NO_NORM, options.COALESCED, options.OVERLAP, options.SCATTERED, options.ONE_RANK_BUCKETS)
         yield from product([options.FP32_ACCUMULATION], (*others, options.OFFLOAD))
+    for trait, lost in ((traits.FROZEN, stage > 0), (traits.GROUPS, stage == 3)):
+        if lost and job.strategy != _LOST_ON_MORE_DEVICES[trait]:
+            yield trait, traits.MORE_DEVICES
     if is_pipeline(job):
         # A universal checkpoint merges tied layers only by patterns that the client has put into its checkpoint.
         yield traits.TIED, traits.MORE_DEVICES
@@ -83,5 +119,6 @@ def _suspects(job: Job) -> Iterator[Collection[Trait]]:
         yield [traits.GROWING_SCALE] if stage else []
     if job.strategy == "zero0" and job.precision == "bf16":
         yield [traits.ADAMW]
+    yield from ([trait, traits.MORE_DEVICES] for trait, shows in _LOST_ON_MORE_DEVICES.items() if job.strategy == shows)
     if job.strategy == "pipeline":
         yield [traits.RESUME if job.precision == "bf16" else traits.CLIPPING]

@@ -134,9 +134,10 @@ UNMANAGED = _config(
 LOOPS = (NO_SYNC, COALESCED, ONE_BACKWARD, BOUNDARY, UNMANAGED)
 PLAIN_BACKWARD = Trait("loss.backward()")
 OWN_DIVISION = Trait("scale_wrt_gas=False", needs=[ACCUMULATION], excludes=[PLAIN_BACKWARD])
-#: These two read every value and write it back.
+#: These three read every value and write it back.
 GRADIENT_ACCESS = Trait("safe_set_full_grad", excludes=[UNMANAGED])
-STATE_ACCESS = Trait("safe_set_full_fp32_param")
+MASTER_ACCESS = Trait("safe_set_full_fp32_param")
+STATE_ACCESS = Trait("safe_set_full_optimizer_state")
 
 # Activation checkpointing
 
@@ -183,25 +184,25 @@ def offered(job: Job) -> list[Trait]:
     stage, pipeline = zero_stage(job), is_pipeline(job)
     engine_loop = not pipeline
     flat = stage in (1, 2)
-    # ZeRO-1 and ZeRO-2 refuse to scale before they reduce, unless they use a plain all-reduce.
-    scalings = [replace(one, needs=[NO_SCATTER]) if flat else one for one in (PRESCALE, PREDIVIDE)]
+    # ZeRO refuses to scale before it reduces, unless it uses a plain all-reduce.
+    scalings = [replace(one, needs=[NO_SCATTER]) if stage else one for one in (PRESCALE, PREDIVIDE)]
     # Pipelines without ZeRO always have the optimizer that this option is for.
     immediate = replace(IMMEDIATE_UPDATE, needs=[FP32_ACCUMULATION]) if stage else IMMEDIATE_UPDATE
     table = [
-        (True, [CLASSIC_ADAM, CONFIG_ADAMW, OWN_KERNEL, FP32_COMMUNICATION, STATIC_SCALE, NODE_LOCAL]),
+        (True, [CLASSIC_ADAM, CONFIG_ADAMW, OWN_KERNEL, FP32_COMMUNICATION, STATIC_SCALE]),
         (job.strategy == "zero0", [CONFIG_ADAM]),
         (job.devices > 1, [UNUSED_ON_ALL]),
-        (engine_loop, [AUTOCAST, BOUNDARY, ONE_BACKWARD, UNMANAGED, OWN_DIVISION, *CHECKPOINTS]),
+        (engine_loop, [AUTOCAST, NODE_LOCAL, BOUNDARY, ONE_BACKWARD, UNMANAGED, OWN_DIVISION, *CHECKPOINTS]),
         (engine_loop and stage < 2, [NO_SYNC]),
         (engine_loop and stage < 3, [SUMMED]),
         (engine_loop and not is_moe(job), [SAVE_16BIT]),
         (engine_loop and stage > 0, [PLAIN_BACKWARD, COALESCED, GRADIENT_ACCESS]),
         (engine_loop and stage > 0 and not is_moe(job), [TO_FP32]),
-        (stage > 0, [FP32_ACCUMULATION, BF16_MASTERS, SMALL_BUCKETS, ONE_BUCKET, STATE_ACCESS]),
+        (stage > 0, [FP32_ACCUMULATION, BF16_MASTERS, SMALL_BUCKETS, ONE_BUCKET, MASTER_ACCESS]),
         (stage == 1 or job.strategy == "pipeline", [immediate]),
         (job.strategy == "zero1", [OFFLOAD]),
         (not is_moe(job), scalings),
-        (stage > 0 and not is_moe(job), [NO_SCATTER, SCATTERED]),
+        (stage > 0 and not is_moe(job), [NO_SCATTER, SCATTERED, STATE_ACCESS]),
         (flat, [ONE_RANK_BUCKETS, ROUND_ROBIN, NO_ALLGATHER, ALIGNED]),
         (flat and engine_loop, [OVERLAP]),
         (flat and not offloads(job), [NO_NORM]),

@@ -24,8 +24,7 @@ def take_step(engine: Engine, job: Job, window: list[MicroBatch], before: Callab
     if engine_accumulates(job):
         _fit_accumulation(engine, window)
     loss = float(engine.train_batch(iter(window))) if is_pipeline(job) else _loop(engine, job, window, before)
-    if job.has(options.STATE_ACCESS):
-        _rewrite_state(engine, job)
+    _rewrite_state(engine, job)
     if job.has(options.EMPTIED_CACHE):
         engine.empty_partition_cache()
     return loss
@@ -86,5 +85,7 @@ def _rewrite_state(engine: Engine, job: Job) -> None:
     """Only some tensors, since each read is a collective."""
     key = "exp_avg" if isinstance(job.optimizer, AdamW) else "momentum_buffer"
     for parameter in _trained(engine)[::5]:
-        utils.safe_set_full_fp32_param(parameter, utils.safe_get_full_fp32_param(parameter))
-        utils.safe_set_full_optimizer_state(parameter, utils.safe_get_full_optimizer_state(parameter, key), key)
+        if job.has(options.MASTER_ACCESS):
+            utils.safe_set_full_fp32_param(parameter, utils.safe_get_full_fp32_param(parameter))
+        if job.has(options.STATE_ACCESS):
+            utils.safe_set_full_optimizer_state(parameter, utils.safe_get_full_optimizer_state(parameter, key), key)

@@ -2,7 +2,10 @@
 
 import pytest
 import torch.distributed as dist
+from batches import windows
+from deepspeed.utils import safe_get_full_optimizer_state
 from engines import engine_for, join_ranks
+from steps import take_step
 
 from trainmatrix_kit.pytorch import Transformer
 
@@ -24,6 +27,16 @@ def test_offload_is_on(trials):
     optimizer = engine_for(job, Transformer(job)).optimizer
     for flag in ["cpu_offload"] if job.strategy == "zero2-offload" else ["offload_optimizer", "offload_param"]:
         assert getattr(optimizer, flag), f"ZeRO's optimizer does not offload: its {flag} is off"
+
+
+@pytest.mark.cells("*/zero[12]/fp32/1")
+def test_reads_state_of_second_group(trials):
+    """`safe_get_full_optimizer_state` gives the momentum of a parameter that is not in the first group."""
+    job = trials.job(second_group=0.5, steps=1)
+    join_ranks(job.accelerator)
+    engine = engine_for(job, model := Transformer(job))
+    take_step(engine, job, next(windows(engine, job)), before=lambda _: None)
+    assert safe_get_full_optimizer_state(model.head.out.bias, "momentum_buffer").any(), "the momentum is all zeros"
 
 
 @pytest.mark.cells("*/pipeline*/fp32/2")

@@ -1,0 +1,38 @@
+"""After a universal load under ZeRO-1 or ZeRO-2, `safe_get_full_fp32_param` returns one of Adam's moments.
+
+`map_to_flat_opt_states` puts the moment in the place of each parameter's link to its master. Training is not affected.
+
+Run with `torchrun --nproc-per-node 1 universal_load_unlinks_masters.py`; on a CPU, set DS_ACCELERATOR=cpu.
+"""
+
+import sys
+import tempfile
+
+import deepspeed
+import torch
+from deepspeed.checkpoint import ds_to_universal
+
+
+def engine_for(universal: bool) -> deepspeed.DeepSpeedEngine:
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    config = {
+        "train_batch_size": 1,
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": 100},
+        "checkpoint": {"load_universal": universal},
+    }
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+saved, loaded = engine_for(universal=False), engine_for(universal=True)
+saved.backward(saved(torch.ones(1, 2, device=saved.device)).sum())
+saved.step()
+with tempfile.TemporaryDirectory() as folder:
+    saved.save_checkpoint(folder, tag="shards")
+    sys.argv[1:] = ["--input_folder", f"{folder}/shards", "--output_folder", f"{folder}/universal"]
+    sys.argv += ["--inject_missing_state", "--num_extract_workers", "1", "--num_merge_workers", "1"]
+    ds_to_universal.main(ds_to_universal.parse_arguments())
+    loaded.load_checkpoint(folder)
+
+expected, found = saved.module.bias.tolist(), deepspeed.utils.safe_get_full_fp32_param(loaded.module.bias).tolist()
+assert found == expected, f"the bias is {expected}, and safe_get_full_fp32_param returns {found}"
