@@ -109,7 +109,6 @@ def _seen_at_work(job: Job, trainer: JobTrainer) -> set[str]:
     seen = {
         options.TOKENS_SEEN: trainer.state.num_input_tokens_seen == tokens,
         options.SAVE_LIMIT: len(list(Path(trainer.args.output_dir).glob("checkpoint-*"))) == 1,
-        options.STAGE_1: stage == 1,
-        options.STAGE_3: stage == 3,
+        **{trait: stage == number for number, trait in options.STAGES.items()},
     }
     return {trait.name for trait, at_work in seen.items() if at_work and job.has(trait)}

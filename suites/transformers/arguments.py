@@ -73,7 +73,9 @@ def _length(job: Job) -> dict[str, Any]:
     """The Trainer's schedules depend on it, so a job that stops early still names their whole length."""
     steps = len(job.lr_factors) or job.steps
     # The Trainer rounds a part of an epoch up to whole steps.
-    return {"num_train_epochs": (steps - 0.5) / job.steps_per_epoch} if "epochs" in job.options else {"max_steps": steps}
+    return (
+        {"num_train_epochs": (steps - 0.5) / job.steps_per_epoch} if "epochs" in job.options else {"max_steps": steps}
+    )
 
 
 def _optimizer(job: Job) -> dict[str, Any]:

@@ -11,7 +11,14 @@ from torch.utils.data import SequentialSampler
 from transformers import PrinterCallback, Trainer, TrainerCallback
 
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import optimizer_for, optimizer_settings, parameter_groups, schedule_for, seed, start_scaler
+from trainmatrix_kit.pytorch import (
+    optimizer_for,
+    optimizer_settings,
+    parameter_groups,
+    schedule_for,
+    seed,
+    start_scaler,
+)
 
 
 class SeedDropout(TrainerCallback):

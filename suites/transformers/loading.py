@@ -1,5 +1,6 @@
 """What the Trainer's own loader and loop feed to a model, which here only takes note of it."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,11 @@ from trainmatrix_kit.loaders import Loaded, LoadedBatch
 from trainmatrix_kit.pytorch import loaded_batch, loader_arguments
 from trainmatrix_kit.pytorch.loading import Augmented, Stream
 from trainmatrix_kit.traits import Trait
-from trainmatrix_kit.workloads import IGNORE
 
-
-def _sampling(strategy: str, **arguments: Any) -> Trait:
-    arguments = arguments or {"train_sampling_strategy": strategy}
-    return Trait(strategy, options={"lengths": True, "arguments": arguments}, needs=[loaders.SHUFFLING])
-
-
-BY_LENGTH = _sampling("group_by_length", **({"group_by_length": True} if "group_by_length" in FIELDS else {}))
+_GROUPING = {"group_by_length": True} if "group_by_length" in FIELDS else {"train_sampling_strategy": "group_by_length"}
+BY_LENGTH = Trait("group_by_length", options={"arguments": _GROUPING}, needs=[loaders.SHUFFLING])
 DATA_SEED = Trait("data_seed", needs=[loaders.SHUFFLING])
-SIZED = Trait("an iterable dataset with a length", needs=[loaders.ITERABLE])
+UNSIZED = Trait("an iterable dataset without a length", needs=[loaders.ITERABLE])
 #: By default rank 0 reads an iterable dataset for all.
 SHARDED = argument("accelerator_config.dispatch_batches", False, needs=[loaders.ITERABLE], excludes=[DISPATCH_BATCHES])
 #: The docs promise a repeatable order, and `data_seed`, only with the seedable sampler.
@@ -36,7 +31,7 @@ UNSEEDED = argument(
 OPTIONS = (
     BY_LENGTH,
     DATA_SEED,
-    SIZED,
+    UNSIZED,
     SHARDED,
     UNSEEDED,
     SPLIT_BATCHES,
@@ -46,11 +41,11 @@ OPTIONS = (
 
 
 def offer(job: Job) -> Offer:
-    if job.strategy not in ("single", "ddp"):
+    if job.strategy != ("single" if job.devices == 1 else "ddp"):
         # The Trainer's loader is the same under every strategy.
         return Offer(traits=[])
     return Offer(
-        traits=available([*loaders.COMMON, *OPTIONS]),
+        traits=available([*loaders.COMMON, *(OPTIONS if job.devices <= 2 else ())]),
         declined={loaders.STATEFUL: "the Trainer has no stateful loader, and resumes by skipping batches"},
         conflicts=[
             # The workers follow `seed`, which stays the same while `data_seed` changes.
@@ -58,15 +53,29 @@ def offer(job: Job) -> Offer:
             # A batch sampler takes a loader of one's own, whose workers the Trainer does not seed.
             (loaders.OWN_BATCH_SAMPLER, loaders.WORKERS),
         ],
+        suspects=_suspects(job),
     )
+
+
+def _suspects(job: Job) -> list[Collection[Trait]]:
+    """The known issues of suite.toml."""
+    own = [(loaders.OWN_SAMPLER,), (loaders.OWN_BATCH_SAMPLER,)]
+    wrapped = own if job.devices > 1 else [(loaders.OWN_SAMPLER, DISPATCH_BATCHES)]
+    not_resumed = [*wrapped, (loaders.SHUFFLING, DISPATCH_BATCHES), (BY_LENGTH,), (UNSIZED,)]
+    return [
+        *((*chosen, loaders.RESUME) for chosen in not_resumed),
+        (loaders.OWN_BATCH_SAMPLER, DISPATCH_BATCHES),
+        (loaders.ITERABLE, loaders.DROP_LAST),
+        (BY_LENGTH, DATA_SEED, loaders.SECOND_SEED),
+    ]
 
 
 class WithLengths(Augmented):
     """The Trainer measures `input_ids`, and drops them from the batch because the model does not take them."""
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        sample = super().__getitem__(index)
-        return sample | {"input_ids": sample["tokens"][sample["labels"] != IGNORE]}
+        # The lengths do not follow the seed, or another seed would change the order through them alone.
+        return super().__getitem__(index) | {"input_ids": torch.zeros(1 + index % 5)}
 
 
 class SizedStream(Stream):
@@ -96,9 +105,9 @@ class LoadingTrainer(Trainer):
         args = training_arguments(job, output_dir, **_changes(job))
         self.loader = loader_arguments(job, args.per_device_train_batch_size)
         dataset = self.loader["dataset"]
-        if job.has(SIZED):
+        if job.has(loaders.ITERABLE) and not job.has(UNSIZED):
             dataset = SizedStream(dataset.samples, 0, 1)
-        elif job.options.get("lengths"):
+        elif job.has(BY_LENGTH):
             dataset = WithLengths(job)
         super().__init__(model=model, args=args, train_dataset=dataset, callbacks=[model])
         self.remove_callback(PrinterCallback)

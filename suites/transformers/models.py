@@ -40,7 +40,7 @@ class LanguageModel(Transformer):
 
     @torch.compiler.disable
     def _outputs(self, tokens: Tensor, labels: Tensor | None, count: Any) -> Outputs:
-        """`torch_compile` wraps the model and leaves this alone, as the witness would break its graphs at every turn."""
+        """`torch_compile` wraps the model and leaves this alone, as the witness would keep breaking its graphs."""
         logits = super().forward(tokens)
         if labels is None:
             return {"logits": logits, "tokens": tokens}

@@ -32,9 +32,13 @@ def offer(job: Job) -> Offer:
         declined[traits.LORA] = reason
     if fsdp:
         own = options.FSDP
+        if job.strategy == "fsdp-full-shard" and job.devices == 2:
+            own = (*own, *options.FIRST_FSDP)
         declined[traits.UNUSED_ON_RANKS] = "FSDP's ranks must reduce the same gradients, or their collectives mismatch"
     elif deepspeed:
-        own = options.DEEPSPEED
+        stages = list(options.STAGES.values()) if job.devices == 2 else []
+        own = (*stages, *options.DEEPSPEED)
+        conflicts += combinations(stages, 2)
         optimizers, rates = [options.ADAMW, options.DEEPSPEED_ADAMW], [schedules.USUAL[0], *schedules.DEEPSPEED]
         declined[traits.UNUSED_ON_RANKS] = "ZeRO's ranks must reduce the same gradients, or their collectives mismatch"
         declined[traits.UNFROZEN] = "DeepSpeed fixes what is trained when it makes its engine"
@@ -43,11 +47,8 @@ def offer(job: Job) -> Offer:
         optimizers += [options.SGD, options.OPTIMIZER_CLASS, options.GIVEN_OPTIMIZER]
         rates += schedules.FURTHER
         conflicts += [(options.GIVEN_OPTIMIZER, schedule) for schedule in rates]
-    if not (fsdp or deepspeed):
-        # DDP's docs rule these out with a reentrant checkpoint. It wraps even one device that resumes in a new process.
-        conflicts += [(options.REENTRANT, one) for one in (traits.CALLED_TWICE, traits.UNUSED_ON_RANKS, traits.UNFROZEN)]
     conflicts += [*combinations(optimizers, 2), *combinations(rates, 2)]
-    adapted = {trait: trait for trait in (options.TIED, options.CHECKPOINTING)}
+    adapted = {trait: trait for trait in (options.TIED, options.CHECKPOINTING, options.FUSED_OPTIMIZER)}
     common = [adapted.get(trait, trait) for trait in traits.COMMON]
     # The schedules come last, as one depends on the optimizer's rate.
     offered = options.available([*common, options.LORA, *options.EVERYWHERE, *own, *optimizers, *rates])
@@ -56,4 +57,6 @@ def offer(job: Job) -> Offer:
 
 def _suspects(job: Job) -> Sets:
     """The known issues of suite.toml."""
+    if job.strategy == "fsdp-full-shard" and job.accelerator == "cpu":
+        return [(traits.ADAMW, traits.RESUME, options.FSDP1)]
     return []

@@ -48,7 +48,8 @@ CHECKPOINTING = replace(
 )
 #: The Trainer's warning asks for the names, which older releases do not find through PEFT's wrapper.
 LORA = replace(traits.LORA, options={"arguments": {"label_names": ["labels"]}})
-#: DDP's docs rule out a reentrant checkpoint together with a search for unused parameters.
+#: Its backward pass runs inside another, so gradients are reduced once for each call of a module. DDP's docs rule out a
+#: second call, and a search for unused parameters.
 REENTRANT = Trait(
     "use_reentrant=True",
     options={
@@ -56,6 +57,7 @@ REENTRANT = Trait(
         "arguments": {"gradient_checkpointing_kwargs": {"use_reentrant": True}, "ddp_find_unused_parameters": False},
     },
     needs=[CHECKPOINTING],
+    excludes=[traits.CALLED_TWICE, traits.UNUSED_ON_RANKS, traits.UNFROZEN],
 )
 NO_LOSS_ARGUMENTS = Trait("a model without loss arguments", options={"no_loss_arguments": True})
 LOSS_FUNCTION = Trait("compute_loss_func", options={"compute_loss_func": True})
@@ -65,6 +67,9 @@ TORCH_COMPILE = Trait(
 )
 
 # Optimizers
+
+#: The Trainer knows no other fused optimizer.
+FUSED_OPTIMIZER = replace(traits.FUSED_OPTIMIZER, needs=[traits.ADAMW])
 
 
 def _own_adamw(name: str, optimizer: str, **arguments: Any) -> Trait:
@@ -168,14 +173,13 @@ FLAT_PARAMETERS = argument(
 #: The first version broadcasts rank 0's weights only between GPUs.
 EFFICIENT_LOADING = argument("fsdp_config.cpu_ram_efficient_loading", True, excludes=[FSDP1])
 NO_WRAP = argument("fsdp_config.auto_wrap_policy", "NO_WRAP", excludes=[FSDP_CHECKPOINTING])
-FSDP = (
+# Older releases have only the first of these keys in `fsdp_config`.
+FSDP = (FSDP_CHECKPOINTING, *([SHARDED_STATE, EFFICIENT_LOADING, NO_WRAP] if 2 in FSDP_VERSIONS else []))
+FIRST_FSDP = (
     *_FIRST_VERSION,
-    FSDP_CHECKPOINTING,
     FLAT_PARAMETERS,
     argument("fsdp_config.forward_prefetch", True, needs=_FIRST_VERSION),
     argument("fsdp_config.backward_prefetch", "BACKWARD_PRE", needs=_FIRST_VERSION),
-    # Older releases have no such keys in `fsdp_config`.
-    *([SHARDED_STATE, EFFICIENT_LOADING, NO_WRAP] if 2 in FSDP_VERSIONS else []),
 )
 
 # DeepSpeed
@@ -186,11 +190,15 @@ def _stage(number: int, **further: Any) -> Trait:
     return Trait(f"ZeRO stage {number}", options={"arguments": {"deepspeed": zero}}, observable=True)
 
 
-STAGE_1 = _stage(1)
-STAGE_3 = replace(
-    _stage(3, stage3_gather_16bit_weights_on_model_save=True, stage3_param_persistence_threshold=100),
-    excludes=[STAGE_1, AUTO_BATCH_SIZE],
-)
+#: The strategy's own is among them, so that the others do not take all jobs.
+STAGES = {
+    2: _stage(2),
+    3: replace(
+        _stage(3, stage3_gather_16bit_weights_on_model_save=True, stage3_param_persistence_threshold=100),
+        excludes=[AUTO_BATCH_SIZE],
+    ),
+    1: _stage(1),
+}
 _AUTO_ADAMW = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto") | {"torch_adam": True}
 #: It has one group, in which everything decays.
 DEEPSPEED_ADAMW = Trait(
@@ -211,8 +219,6 @@ OFFLOAD_OPTIMIZER = Trait(
     },
 )
 DEEPSPEED = (
-    STAGE_1,
-    STAGE_3,
     OFFLOAD_OPTIMIZER,
     argument("deepspeed.zero_optimization.reduce_bucket_size", "auto", needs=[PRETRAINED]),
     argument("deepspeed.zero_optimization.overlap_comm", True),
