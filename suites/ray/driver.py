@@ -28,6 +28,11 @@ class RayDriver:
         self._nodes = 0
         self._group: WorkerGroup | None = None
 
+    @property
+    def forks(self) -> bool:
+        """Whether new workers are forks, which have nothing left to import."""
+        return self._launcher is not None
+
     def call(self, workers: int, function: Callable[..., T], *arguments: object) -> list[T]:
         """What `function` returns on each worker, by rank. Calls with the same number of workers share a fit."""
         if self._group is None or self._group.size != workers:
@@ -49,15 +54,15 @@ class RayDriver:
     def close(self) -> None:
         self._nodes = 0
         with self._instance:
-            self._close_group()
+            self.end_fit()
 
-    def _close_group(self) -> None:
+    def end_fit(self) -> None:
         group, self._group = self._group, None
         if group and (failure := group.close()):
             raise failure
 
     def _prepare_for_fit(self, nodes: int) -> None:
-        self._close_group()
+        self.end_fit()
         if nodes != self._nodes:
             self.close()
             self._instance.enter_context(

@@ -1,19 +1,19 @@
 """A worker's side of `ddp`: the plain torch loop of Ray Train's tutorial, with Ray's model, loader and checkpoint."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import count, islice
-from pathlib import Path
 from typing import Any
 
+import options
 import ray.train
 import ray.train.torch
 import torch
 import torch.distributed as dist
+from checkpoints import Checkpoints
 from torch.utils.data import DataLoader
 
-from trainmatrix_kit import Job, Reading, Trained, pytorch
+from trainmatrix_kit import Job, Reading, Trained, pytorch, traits
 from trainmatrix_kit.workloads import IGNORE
 
 
@@ -21,25 +21,39 @@ def train(job: Job) -> Trained:
     context, device = ray.train.get_context(), ray.train.torch.get_device()
     workers = context.get_world_size()
     transformer = pytorch.Transformer(job)
-    model = ray.train.torch.prepare_model(transformer, parallel_strategy_kwargs=pytorch.ddp_settings(job))
-    optimizer = pytorch.optimizer_for(job, model.parameters())
+    model = _prepared(job, transformer)
+    optimizer = pytorch.optimizer_for(job, pytorch.parameter_groups(job, model.named_parameters()))
     scheduler = pytorch.schedule_for(job, optimizer)
     scaler = torch.amp.GradScaler(
         device.type, init_scale=job.loss_scale, growth_interval=job.growth_interval, enabled=job.precision == "fp16"
     )
     parts = {"model": transformer, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     pytorch.seed(job, context.get_world_rank())
-    start = _load(job.resume_from, parts) if job.resume_from else 0
+    checkpoints = Checkpoints(job, parts, transformer.witness)
+    start = checkpoints.load(job.resume_from) if job.resume_from else 0
+
+    def logits(tokens: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device.type, pytorch.DTYPES[job.precision], enabled=job.precision != "fp32"):
+            return model(tokens.to(device))
+
+    events = pytorch.Events(
+        job=job,
+        model=transformer,
+        wrapped=model,
+        save=checkpoints.save,
+        read=lambda: [model.state_dict(), optimizer.state_dict()],
+        forward=logits,
+    )
 
     losses, norms, scales, rates = [], [], [], []
-    for batches in islice(_windows(job), start, job.steps):
+    for step, batches in islice(enumerate(_windows(job)), start, job.steps):
         labels = _summed(torch.stack([(batch["labels"] != IGNORE).sum() for batch in batches]))
         optimizer.zero_grad()
         shares = []
-        for batch in batches:
+        for position, batch in enumerate(batches):
+            events.before(step, position)
             with nullcontext() if workers == 1 or batch is batches[-1] else model.no_sync():
-                with torch.autocast(device.type, pytorch.DTYPES[job.precision], enabled=job.precision != "fp32"):
-                    loss = pytorch.loss_sum(model(batch["tokens"]), batch["labels"]) / labels
+                loss = pytorch.loss_sum(logits(batch["tokens"]), batch["labels"]) / labels
                 # Gradients are averaged over the workers, and their losses are parts of a sum.
                 scaler.scale(loss * workers).backward()
             shares.append(loss.detach())
@@ -55,7 +69,8 @@ def train(job: Job) -> Trained:
             scales.append(scaler.get_scale())
 
     if job.save_to:
-        _save(job.save_to, parts, job.steps)
+        checkpoints.save(job.save_to, job.steps)
+    checkpoints.finish()
     return Trained(
         weights=pytorch.arrays(transformer.named_parameters()),
         losses=losses,
@@ -63,6 +78,7 @@ def train(job: Job) -> Trained:
         loss_scales=scales,
         learning_rates=rates,
         samples=transformer.witness.samples,
+        evaluations=events.evaluations,
         evidence=pytorch.evidence(
             transformer.witness,
             parameters=pytorch.holding(model.parameters()),
@@ -70,6 +86,16 @@ def train(job: Job) -> Trained:
             gradients=pytorch.holding(parameter.grad for parameter in model.parameters()),
         ),
     )
+
+
+def _prepared(job: Job, transformer: pytorch.Transformer) -> Any:
+    if job.has(options.MOVED_BY_HAND):
+        transformer.to(ray.train.torch.get_device())
+    usual = {"parallel_strategy_kwargs": pytorch.ddp_settings(job)}
+    model = ray.train.torch.prepare_model(transformer, **traits.merged(usual, job.options.get("prepare_model", {})))
+    seen = (trait for trait, (attribute, value) in options.DDP.items() if getattr(model, attribute, None) == value)
+    transformer.witness.observed.update(trait.name for trait in seen)
+    return model
 
 
 def read(job: Job) -> Reading:
@@ -101,28 +127,3 @@ def _windows(job: Job) -> Iterator[list[Any]]:
     for batches in _epochs(job):
         for first in range(0, len(batches), job.accumulation):
             yield batches[first : first + job.accumulation]
-
-
-def _save(folder: Path, parts: dict[str, Any], step: int) -> None:
-    """Each worker reports its own files. What Ray has stored of them all is then copied to `folder`."""
-    rank = ray.train.get_context().get_world_rank()
-    with tempfile.TemporaryDirectory() as own:
-        if rank == 0:
-            torch.save(
-                {"step": step} | {name: part.state_dict() for name, part in parts.items()}, Path(own, "state.pt")
-            )
-        torch.save(pytorch.random_state(ray.train.torch.get_device()), Path(own, f"random-{rank}.pt"))
-        ray.train.report({"step": step}, checkpoint=ray.train.Checkpoint.from_directory(own))
-    dist.barrier()
-    if rank == 0:
-        ray.train.get_checkpoint().to_directory(folder)
-
-
-def _load(folder: Path, parts: dict[str, Any]) -> int:
-    rank = ray.train.get_context().get_world_rank()
-    with ray.train.Checkpoint.from_directory(folder).as_directory() as stored:
-        state = torch.load(Path(stored, "state.pt"), map_location="cpu")
-        pytorch.set_random_state(ray.train.torch.get_device(), torch.load(Path(stored, f"random-{rank}.pt")))
-    for name, part in parts.items():
-        part.load_state_dict(state[name])
-    return int(state["step"])

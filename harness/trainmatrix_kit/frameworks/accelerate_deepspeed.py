@@ -1,16 +1,24 @@
-"""ZeRO-2 through Accelerate's DeepSpeed plugin, as a strategy for `accelerate_loop`."""
+"""ZeRO-2 through Accelerate's DeepSpeed plugin, as a strategy for `accelerate_loop`.
+
+The job's option `deepspeed` is merged into the configuration, which may then have an optimizer and a scheduler.
+"""
 
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import MODEL_NAME, DeepSpeedPlugin
+from accelerate.utils import MODEL_NAME, DeepSpeedPlugin, DummyOptim, DummyScheduler
+from torch import nn
 
-from trainmatrix_kit import pytorch
+from trainmatrix_kit import pytorch, traits
 from trainmatrix_kit.adapter import Evidence, Layout
 from trainmatrix_kit.frameworks import accelerate_cpu, deepspeed_engine, deepspeed_universal
 from trainmatrix_kit.frameworks.accelerate_loop import DataParallel
+from trainmatrix_kit.job import Job
+from trainmatrix_kit.traits import Offer
 from trainmatrix_kit.workloads import Weights
 
 
@@ -18,6 +26,19 @@ class Zero2(DataParallel):
     @staticmethod
     def layout(devices: int) -> Layout:
         return Layout(gradient_shards=devices, optimizer_shards=devices, reduces_each_micro_batch=True)
+
+    @staticmethod
+    def offer(job: Job) -> Offer:
+        common = DataParallel.offer(job)
+        crashes = (
+            "ZeRO-2 fills its buckets with the gradients that a rank has, so the ranks' collectives would not match"
+        )
+        return replace(
+            common,
+            declined={**common.declined, **({traits.UNUSED_ON_RANKS: crashes} if job.devices > 1 else {})},
+            # ZeRO fixes what it trains at the start. A tensor that is frozen later gets zero gradients, and decays.
+            conflicts=[*common.conflicts, [traits.UNFROZEN, traits.ADAMW]],
+        )
 
     @staticmethod
     def prepare_cpu(precision: str, announce: Callable[[str], None]) -> None:
@@ -31,10 +52,21 @@ class Zero2(DataParallel):
             "checkpoint": {"load_universal": self._resized()},
             **deepspeed_engine.plugin_config(self.job),
         }
+        config = traits.merged(config, self.job.options.get("deepspeed", {}))
         return {"deepspeed_plugin": DeepSpeedPlugin(hf_ds_config=config)}
 
+    def optimizer_and_scheduler(self, accelerator: Any, model: nn.Module) -> tuple[Any, Any]:
+        job, config = self.job, self.job.options.get("deepspeed", {})
+        if "optimizer" not in config:
+            return super().optimizer_and_scheduler(accelerator, model)
+        _, settings = pytorch.optimizer_settings(job)
+        optimizer = DummyOptim(pytorch.parameter_groups(job, model.named_parameters()), **settings)
+        if "scheduler" in config:
+            return optimizer, DummyScheduler(optimizer, **job.options.get("DummyScheduler", {}))
+        return optimizer, DummyScheduler(optimizer, lr_scheduler_callable=partial(pytorch.schedule_for, job))
+
     def watch(self, accelerator: Any, model: Any, optimizer: Any) -> None:
-        self.accelerator, self.model = accelerator, model
+        self.accelerator, self.model, self.optimizer = accelerator, model, optimizer
         self.observer = deepspeed_engine.Observer(model)
 
     def _resized(self) -> bool:
