@@ -22,8 +22,6 @@ _ON_ALL_DEVICES = (
     *(options.SMALL_BUCKETS, options.OVERLAP, options.ONE_RANK_BUCKETS, options.ROUND_ROBIN, options.ALIGNED),
     *(options.SUB_GROUPS, options.PERSISTENCE, options.SECONDARY_SHARDS, options.FEWER_EXPERT_RANKS),
 )
-#: What a universal checkpoint is known to lose, and the one strategy that shows it, since that takes many processes.
-_LOST_ON_MORE_DEVICES = {traits.FROZEN: "zero1", traits.GROUPS: "zero3-offload"}
 
 
 def offer(job: Job) -> Offer:
@@ -42,8 +40,9 @@ def offer(job: Job) -> Offer:
             *(pair for group in alternatives for pair in combinations(group, 2)),
             *_too_slow(job),
             *_conflicts(job),
+            *(known for known, shown in _known_issues(job) if not shown),
         ],
-        suspects=list(_suspects(job)),
+        suspects=[known for known, shown in _known_issues(job) if shown],
     )
 
 
@@ -99,9 +98,6 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
         # This option replaces ZeRO-1 with BF16_Optimizer, which refuses the first two and ignores the others.
         others = (options.NO_NORM, options.COALESCED, options.OVERLAP, options.SCATTERED, options.ONE_RANK_BUCKETS)
         yield from product([options.FP32_ACCUMULATION], (*others, options.OFFLOAD))
-    for trait, lost in ((traits.FROZEN, stage > 0), (traits.GROUPS, stage == 3)):
-        if lost and job.strategy != _LOST_ON_MORE_DEVICES[trait]:
-            yield trait, traits.MORE_DEVICES
     if is_pipeline(job):
         # A universal checkpoint merges tied layers only by patterns that the client has put into its checkpoint.
         yield traits.TIED, traits.MORE_DEVICES
@@ -112,13 +108,25 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
         yield options.STAGE_1, options.FP32_ACCUMULATION, options.COALESCED
 
 
-def _suspects(job: Job) -> Iterator[Collection[Trait]]:
-    """The known issues of suite.toml."""
-    stage = zero_stage(job)
-    if job.precision == "fp16":
-        yield [traits.GROWING_SCALE] if stage else []
-    if job.strategy == "zero0" and job.precision == "bf16":
-        yield [traits.ADAMW]
-    yield from ([trait, traits.MORE_DEVICES] for trait, shows in _LOST_ON_MORE_DEVICES.items() if job.strategy == shows)
-    if job.strategy == "pipeline":
-        yield [traits.RESUME if job.precision == "bf16" else traits.CLIPPING]
+def _known_issues(job: Job) -> Iterator[tuple[Collection[Trait], bool]]:
+    """The sets of suite.toml that fail in this cell, and whether it shows them.
+
+    Showing one takes several jobs, so where the fault does not depend on the strategy, only one strategy does.
+    """
+    stage, strategy, precision = zero_stage(job), job.strategy, job.precision
+    if precision == "fp16":
+        yield [traits.GROWING_SCALE] if stage else [], True
+    if strategy == "zero0" and precision == "bf16":
+        yield [traits.ADAMW], True
+    if strategy == "pipeline":
+        yield [traits.RESUME if precision == "bf16" else traits.CLIPPING], True
+    if stage > 0:
+        yield [traits.FROZEN, traits.MORE_DEVICES], strategy == "zero1"
+        yield [options.ONE_BACKWARD, options.PLAIN_BACKWARD], strategy == "zero2" and precision == "bf16"
+    if stage == 1:
+        yield [traits.FROZEN, options.TO_FP32], precision == "bf16"
+        yield [traits.LORA, options.TO_FP32], False
+    if stage == 3:
+        yield [traits.GROUPS, traits.MORE_DEVICES], strategy == "zero3-offload"
+    for function in (options.OWN_CHECKPOINT, options.OWN_NON_REENTRANT):
+        yield [options.AUTOCAST, function], strategy == "zero0"

@@ -110,7 +110,6 @@ PERSISTENCE = _zero_key("stage3_param_persistence_threshold", 1500, observable=T
 NO_PREFETCH = _zero_key("stage3_prefetch_bucket_size", 0, excludes=[SMALL_BUCKETS, ONE_BUCKET])
 FEW_LIVE = _zero_key("stage3_max_live_parameters", 3000)
 NO_REUSE = _zero_key("stage3_max_reuse_distance", 0)
-GRANULARITY = _zero_key("stage3_module_granularity_threshold", 1000)
 FETCH_BY_REDUCE = _zero_key("stage3_use_all_reduce_for_fetch_params", True)
 FETCH_ONE_BY_ONE = _zero_key("stage3_allgather_sequential", True, excludes=[FETCH_BY_REDUCE])
 SECONDARY_SHARDS = _zero_key("zero_hpz_partition_size", 2, excludes=[traits.MORE_DEVICES])
@@ -118,7 +117,7 @@ PARAMETERS_STAY = _zero("offload_param.device=none", {"offload_param": {"device"
 OPTIMIZER_STAYS = _zero(
     "offload_optimizer.device=none", {"offload_optimizer": {"device": "none"}}, excludes=[PARAMETERS_STAY]
 )
-LEAVES = Trait("set_z3_leaf_modules", excludes=[GRANULARITY])
+LEAVES = Trait("set_z3_leaf_modules")
 ZERO_INIT = Trait("zero.Init")
 EMPTIED_CACHE = Trait("empty_partition_cache")
 
@@ -206,7 +205,7 @@ def offered(job: Job) -> list[Trait]:
         (flat, [ONE_RANK_BUCKETS, ROUND_ROBIN, NO_ALLGATHER, ALIGNED]),
         (flat and engine_loop, [OVERLAP]),
         (flat and not offloads(job), [NO_NORM]),
-        (stage == 3, [NO_OVERLAP, SUB_GROUPS, PERSISTENCE, NO_PREFETCH, FEW_LIVE, NO_REUSE, GRANULARITY, LEAVES]),
+        (stage == 3, [NO_OVERLAP, SUB_GROUPS, PERSISTENCE, NO_PREFETCH, FEW_LIVE, NO_REUSE, LEAVES]),
         (stage == 3, [FETCH_BY_REDUCE, FETCH_ONE_BY_ONE, ZERO_INIT, EMPTIED_CACHE]),
         (job.strategy == "zero3" and job.devices > 2, [SECONDARY_SHARDS]),
         (job.strategy == "zero3-offload", [PARAMETERS_STAY, OPTIMIZER_STAYS]),
