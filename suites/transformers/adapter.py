@@ -25,7 +25,7 @@ class TrainerAdapter:
         self._output = cell.scratch / "trainer-output"
 
     def offer(self, job: Job) -> Offer:
-        return offers.offer(job)
+        return offers.offer(job, thorough=self._cell.thorough)
 
     def loader_offer(self, job: Job) -> Offer:
         return loading.offer(job)

@@ -27,7 +27,7 @@ def evaluation(job: Job) -> tuple[dict[str, Any], dict[str, Any]]:
     samples = Samples(job, len(job.evaluation_batch().tokens))
     if job.options.get("compute_metrics"):
         # The last batch is filled up with repeats, which the Trainer must leave out.
-        given, batch_size = {"eval_dataset": samples, "compute_metrics": MeanLoss()}, 3
+        given, batch_size = {"eval_dataset": samples, "compute_metrics": MeanLoss()}, 7
     else:
         # `eval_loss` is a mean of the batches' means, so each device gets all samples as one batch.
         given, batch_size = {"eval_dataset": ConcatDataset([samples] * job.devices)}, len(samples)

@@ -32,7 +32,9 @@ class LanguageModel(Transformer):
         import peft
 
         # In a list, because as an attribute it would become a submodule of its own submodule.
-        self._peft = [peft.get_peft_model(self, config)]
+        self._peft: list[Any] = [peft.get_peft_model(self, config)]
+        # Rendering a README for each save would take a fifth of the job's time.
+        self._peft[0].create_or_update_model_card = lambda _: None
 
     def forward(self, tokens: Tensor, labels: Tensor | None = None, **loss_kwargs: Any) -> Outputs:  # type: ignore[override]
         # 4.46 looks for the name `loss_kwargs`, and earlier releases pass no count.

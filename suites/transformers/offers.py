@@ -22,41 +22,60 @@ def _why_no_peft() -> str | None:
     return None
 
 
-def offer(job: Job) -> Offer:
-    fsdp, deepspeed = job.strategy.startswith("fsdp"), job.strategy.startswith("deepspeed")
-    optimizers, rates = [options.ADAMW, options.FUSED_ADAMW], [*schedules.USUAL]
-    own: Collection[Trait] = options.DDP if job.strategy == "ddp" else ()
-    declined = {traits.ASYNCHRONOUS_SAVES: "the Trainer saves synchronously"}
-    conflicts: Sets = []
-    if reason := _why_no_peft():
-        declined[traits.LORA] = reason
-    if fsdp:
-        own = options.FSDP
-        if job.strategy == "fsdp-full-shard" and job.devices == 2:
-            own = (*own, *options.FIRST_FSDP)
-        declined[traits.UNUSED_ON_RANKS] = "FSDP's ranks must reduce the same gradients, or their collectives mismatch"
-    elif deepspeed:
-        stages = list(options.STAGES.values()) if job.devices == 2 else []
-        own = (*stages, *options.DEEPSPEED)
-        conflicts += combinations(stages, 2)
-        optimizers, rates = [options.ADAMW, options.DEEPSPEED_ADAMW], [schedules.USUAL[0], *schedules.DEEPSPEED]
-        declined[traits.UNUSED_ON_RANKS] = "ZeRO's ranks must reduce the same gradients, or their collectives mismatch"
-        declined[traits.UNFROZEN] = "DeepSpeed fixes what is trained when it makes its engine"
-    elif job.strategy == "single" and job.precision == "fp32":
-        # Each takes a job of its own, and does not depend on the strategy or the precision.
-        optimizers += [options.SGD, options.OPTIMIZER_CLASS, options.GIVEN_OPTIMIZER]
+def offer(job: Job, *, thorough: bool) -> Offer:
+    """Unless `thorough`, an option is left to the cells whose strategy or precision it has to do with.
+
+    That saves jobs, and the other cells keep the Trainer's defaults, which many an option would take the place of.
+    """
+    everything = thorough or (job.strategy, job.precision) == ("single", "fp32")
+    whole_loop = everything or (job.precision == "fp32" and job.devices == 2 and job.strategy != "fsdp-offload")
+    optimizers, rates = [options.FUSED_ADAMW], list(schedules.USUAL if whole_loop else schedules.USUAL[:1])
+    if job.strategy.startswith("deepspeed"):
+        optimizers, rates = [options.ADAMW], rates[:1]
+        if thorough or job.devices == 2:
+            optimizers, rates = [*optimizers, options.DEEPSPEED_ADAMW], [*rates, *schedules.DEEPSPEED]
+    elif everything and not job.strategy.startswith("fsdp"):
+        optimizers += [options.ADAMW, options.SGD, options.OPTIMIZER_CLASS, options.GIVEN_OPTIMIZER]
         rates += schedules.FURTHER
-        conflicts += [(options.GIVEN_OPTIMIZER, schedule) for schedule in rates]
-    conflicts += [*combinations(optimizers, 2), *combinations(rates, 2)]
+
     adapted = {trait: trait for trait in (options.TIED, options.CHECKPOINTING, options.FUSED_OPTIMIZER)}
     common = [adapted.get(trait, trait) for trait in traits.COMMON]
+    loop = options.LOOP if whole_loop else ()
+    own = _of_strategy(job, thorough) if thorough or job.devices == 2 else ()
     # The schedules come last, as one depends on the optimizer's rate.
-    offered = options.available([*common, options.LORA, *options.EVERYWHERE, *own, *optimizers, *rates])
-    return Offer(traits=offered, declined=declined, conflicts=conflicts, suspects=_suspects(job))
+    offered = [*common, options.LORA, options.PRETRAINED, *loop, *own, *optimizers, *rates]
+    choices = (optimizers, [options.GIVEN_OPTIMIZER, *rates], options.STAGES.values())
+    return Offer(
+        traits=options.available(offered),
+        declined=_declined(job),
+        conflicts=[pair for choice in choices for pair in combinations(choice, 2)],
+        suspects=_suspects(job),
+    )
+
+
+def _of_strategy(job: Job, thorough: bool) -> Collection[Trait]:
+    if job.strategy == "fsdp-full-shard":
+        return (*options.FSDP, *(options.FIRST_FSDP if thorough or job.precision == "fp32" else ()))
+    if job.strategy == "fsdp-shard-grad-op":
+        return (*options.FSDP, *(options.UNWRAPPED if job.precision == "fp32" else ()))
+    if job.strategy == "deepspeed-zero2":
+        return (*options.STAGES.values(), *options.DEEPSPEED)
+    return options.DDP if job.strategy == "ddp" else ()
+
+
+def _declined(job: Job) -> dict[Trait, str]:
+    declined = {traits.ASYNCHRONOUS_SAVES: "the Trainer saves synchronously"}
+    if reason := _why_no_peft():
+        declined[traits.LORA] = reason
+    if job.strategy not in ("single", "ddp"):
+        declined[traits.UNUSED_ON_RANKS] = "ranks that shard must all reduce the same gradients"
+    if job.strategy.startswith("deepspeed"):
+        declined[traits.UNFROZEN] = "DeepSpeed fixes what is trained when it makes its engine"
+    return declined
 
 
 def _suspects(job: Job) -> Sets:
     """The known issues of suite.toml."""
     if job.strategy == "fsdp-full-shard" and job.accelerator == "cpu":
         return [(traits.ADAMW, traits.RESUME, options.FSDP1)]
-    return []
+    return [(traits.ACCUMULATION, options.STATIC_GRAPH)] if job.strategy == "ddp" else []

@@ -110,8 +110,7 @@ SAVE_LIMIT = replace(argument("save_total_limit", 1, needs=[traits.SAVES]), obse
 METRICS = Trait("compute_metrics", options={"compute_metrics": True}, needs=[traits.EVALUATION])
 BATCH_METRICS = argument("batch_eval_metrics", True, needs=[METRICS])
 
-EVERYWHERE = (
-    PRETRAINED,
+LOOP = (
     REENTRANT,
     NO_LOSS_ARGUMENTS,
     LOSS_FUNCTION,
@@ -173,8 +172,9 @@ FLAT_PARAMETERS = argument(
 #: The first version broadcasts rank 0's weights only between GPUs.
 EFFICIENT_LOADING = argument("fsdp_config.cpu_ram_efficient_loading", True, excludes=[FSDP1])
 NO_WRAP = argument("fsdp_config.auto_wrap_policy", "NO_WRAP", excludes=[FSDP_CHECKPOINTING])
-# Older releases have only the first of these keys in `fsdp_config`.
-FSDP = (FSDP_CHECKPOINTING, *([SHARDED_STATE, EFFICIENT_LOADING, NO_WRAP] if 2 in FSDP_VERSIONS else []))
+# Older releases have no keys for the others in `fsdp_config`.
+FSDP = (FSDP_CHECKPOINTING, *([SHARDED_STATE, EFFICIENT_LOADING] if 2 in FSDP_VERSIONS else []))
+UNWRAPPED = [NO_WRAP] if 2 in FSDP_VERSIONS else []
 FIRST_FSDP = (
     *_FIRST_VERSION,
     FLAT_PARAMETERS,
@@ -196,6 +196,7 @@ STAGES = {
     3: replace(
         _stage(3, stage3_gather_16bit_weights_on_model_save=True, stage3_param_persistence_threshold=100),
         excludes=[AUTO_BATCH_SIZE],
+        costly=True,
     ),
     1: _stage(1),
 }
