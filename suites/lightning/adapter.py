@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
+import loading
+import offers
 import with_fabric
 import with_trainer
 from lightning import Fabric
@@ -11,12 +13,18 @@ from spawned import SpawnedRanks
 
 from trainmatrix_kit.adapter import Layout, Reading, Trained
 from trainmatrix_kit.job import Job
+from trainmatrix_kit.loaders import Loaded
 from trainmatrix_kit.pytorch import await_rendezvous
 
 T = TypeVar("T")
 
 
-class FabricAdapter(ExitStack):
+class _Offering:
+    offer = staticmethod(offers.for_training)
+    loader_offer = staticmethod(offers.for_loading)
+
+
+class FabricAdapter(_Offering, ExitStack):
     """A context manager that ends the ranks it has spawned when it exits."""
 
     def __init__(self) -> None:
@@ -28,6 +36,9 @@ class FabricAdapter(ExitStack):
 
     def read(self, job: Job) -> list[Reading]:
         return self.launch(with_fabric.read, job)
+
+    def load(self, job: Job) -> list[Loaded]:
+        return self.launch(loading.with_fabric, job)
 
     def layout(self, job: Job) -> Layout:
         shards = job.devices if job.strategy == "fsdp" else 1
@@ -43,7 +54,7 @@ class FabricAdapter(ExitStack):
         return self._spawned[job.devices].call(function, job)
 
 
-class TrainerAdapter:
+class TrainerAdapter(_Offering):
     def train(self, job: Job) -> Trained:
         await_rendezvous()
         return with_trainer.train(job)
@@ -51,3 +62,7 @@ class TrainerAdapter:
     def read(self, job: Job) -> Reading:
         await_rendezvous()
         return with_trainer.read(job)
+
+    def load(self, job: Job) -> Loaded:
+        await_rendezvous()
+        return loading.with_trainer(job)

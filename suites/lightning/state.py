@@ -1,10 +1,13 @@
-"""Seeds and random states, which neither Fabric nor the Trainer manages."""
+"""What Fabric and the Trainer both leave to their user: seeds, random states, the optimizer and DDP's arguments."""
 
 from typing import Any
 
 import lightning
+import options
 from torch import Tensor
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from trainmatrix_kit import Holding, pytorch
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.pytorch import random_state, seed, set_random_state
 
@@ -24,4 +27,22 @@ def random_states(owner: Any) -> Tensor:
 
 
 def restore_random_state(owner: Any, states: Tensor) -> None:
-    set_random_state(owner.device, states[owner.global_rank % len(states)].cpu().clone())
+    if owner.global_rank < len(states):
+        set_random_state(owner.device, states[owner.global_rank].cpu().clone())
+
+
+def optimizer_for(job: Job, groups: list[dict[str, Any]]) -> Any:
+    if not job.has(options.ZERO):
+        return pytorch.optimizer_for(job, groups)
+    kind, settings = pytorch.optimizer_settings(job)
+    return ZeroRedundancyOptimizer(groups, kind, **settings)
+
+
+def optimizer_holding(optimizer: Any) -> Holding:
+    local = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
+    return pytorch.holding(pytorch.optimizer_state(local))
+
+
+def ddp_arguments(job: Job) -> dict[str, Any]:
+    toggled = {"find_unused_parameters": True} if job.has(options.TOGGLING) else {}
+    return pytorch.ddp_settings(job) | toggled | job.options.get("ddp", {})

@@ -1,18 +1,29 @@
 """The workload in a training loop of one's own, with Fabric."""
 
+import re
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+import options
 import shims
 import torch
 from lightning import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import DDPStrategy, FSDPStrategy
-from state import PRECISIONS, random_states, restore_random_state, seed_rank
+from state import (
+    PRECISIONS,
+    ddp_arguments,
+    optimizer_for,
+    optimizer_holding,
+    random_states,
+    restore_random_state,
+    seed_rank,
+)
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
@@ -20,21 +31,23 @@ from torch.utils.data import DataLoader
 from trainmatrix_kit import pytorch
 from trainmatrix_kit.adapter import Reading, Trained
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import ddp_settings
 from trainmatrix_kit.workloads import IGNORE, Weights
+
+_WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
 
 
 def fabric_for(job: Job) -> Fabric:
     precision, on_cpu = PRECISIONS[job.precision], job.accelerator == "cpu"
     settings: dict[str, Any] = {"precision": precision}
     if job.strategy == "fsdp":
-        strategy = (shims.CpuFSDPStrategy if on_cpu else FSDPStrategy)(auto_wrap_policy={pytorch.Block})
+        fsdp = {"auto_wrap_policy": {pytorch.Block}, **job.options.get("fsdp", {})}
+        strategy = (shims.CpuFSDPStrategy if on_cpu else FSDPStrategy)(**fsdp)
         if on_cpu:
             settings = {"plugins": shims.CpuFSDPPrecision(precision)}
     else:
         start_method = "spawn" if job.strategy == "ddp-spawn" else "popen"
         # One spawned Fabric serves all of a cell's jobs, so it gets the settings of those that shuffle.
-        ddp: dict[str, Any] = ddp_settings(replace(job, shuffle=True) if start_method == "spawn" else job)
+        ddp = ddp_arguments(replace(job, shuffle=True) if start_method == "spawn" else job)
         if start_method == "spawn":
             # The environment is given explicitly, as Fabric's detection can fail: see `test_finds_no_cluster`.
             ddp["cluster_environment"] = LightningEnvironment()
@@ -46,33 +59,51 @@ def fabric_for(job: Job) -> Fabric:
 
 def train(fabric: Fabric, job: Job) -> Trained:
     seed_rank(job, fabric.global_rank)
-    transformer = pytorch.Transformer(job)
-    model = fabric.setup_module(transformer)
-    optimizer = pytorch.optimizer_for(job, model.parameters())
-    schedule = pytorch.schedule_for(job, optimizer)
-    optimizer = fabric.setup_optimizers(optimizer)
+    with fabric.init_module() if job.has(options.INIT_MODULE) else nullcontext():
+        transformer = pytorch.Transformer(job)
+    if job.has(options.CHECKPOINTING_POLICY):
+        _watch_recomputation(transformer)
+    model, optimizer, schedule = _set_up(fabric, job, transformer)
     precision = fabric.strategy.precision
     scaler = getattr(precision, "scaler", None)
     pytorch.start_scaler(scaler, job)
 
+    state = {"model": model, "optimizer": optimizer}
+    others = {"schedule": schedule, "precision": precision}
     start = 0
     if job.resume_from:
-        rest = fabric.load(job.resume_from / "checkpoint", {"model": model, "optimizer": optimizer})
-        # Restored by hand, because Fabric skips other objects in a sharded checkpoint: see
+        in_place = job.has(options.LOAD_IN_PLACE)
+        rest = fabric.load(job.resume_from / "checkpoint", state | (others if in_place else {}))
+        # Otherwise restored by hand, because Fabric skips other objects in a sharded checkpoint: see
         # `test_checkpoint_restores_objects`.
-        schedule.load_state_dict(rest["schedule"])
-        precision.load_state_dict(rest["precision"])
+        if not in_place:
+            schedule.load_state_dict(rest["schedule"])
+            precision.load_state_dict(rest["precision"])
         restore_random_state(fabric, rest["random"])
         start = rest["step"]
 
+    def save(folder: Path, steps: int) -> None:
+        fabric.save(folder / "checkpoint", state | others | {"random": random_states(fabric), "step": steps})
+
+    events = pytorch.Events(
+        job=job,
+        model=transformer,
+        wrapped=model,
+        save=save,
+        read=lambda: (model.state_dict(), optimizer.state_dict()),
+        forward=lambda tokens: model(fabric.to_device(tokens)),
+    )
     losses, norms, scales, rates, gradients = [], [], [], [], None
     # Fabric's loader counts its epochs itself and saves no position, so a resumed run skips what was trained on.
-    for window in islice(_windows(_loader(fabric, job), job.accumulation), start, job.steps):
+    for step, window in islice(enumerate(_windows(_loader(fabric, job), job.accumulation)), start, job.steps):
         labels = fabric.all_reduce(sum((batch["labels"] != IGNORE).sum() for batch in window), reduce_op="sum")
         total = torch.zeros((), device=fabric.device)
-        for batch in window:
-            with fabric.no_backward_sync(model, enabled=batch is not window[-1]):
-                loss = pytorch.loss_sum(model(batch["tokens"]), batch["labels"]) / labels
+        for index, batch in enumerate(window):
+            events.before(step, index)
+            unsynced = batch is not window[-1] and not job.has(options.SYNC_EACH_BATCH)
+            with fabric.no_backward_sync(model, enabled=unsynced):
+                with fabric.autocast() if job.has(options.LOSS_IN_AUTOCAST) else nullcontext():
+                    loss = pytorch.loss_sum(model(batch["tokens"]), batch["labels"]) / labels
                 # Gradients are averaged over the ranks, and this loss is to be summed over them.
                 fabric.backward(loss * fabric.world_size)
             total += loss.detach()
@@ -81,19 +112,18 @@ def train(fabric: Fabric, job: Job) -> Trained:
         gradients = pytorch.holding(parameter.grad for parameter in model.parameters())
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not job.has(options.KEPT_GRADIENTS))
         schedule.step()
         losses.append(float(fabric.all_reduce(total, reduce_op="sum")))
         if scaler:
             scales.append(scaler.get_scale())
 
     if job.save_to:
-        state = {"model": model, "optimizer": optimizer, "schedule": schedule, "precision": precision}
-        fabric.save(job.save_to / "checkpoint", state | {"random": random_states(fabric), "step": job.steps})
+        save(job.save_to, job.steps)
     evidence = pytorch.evidence(
         transformer.witness,
         parameters=pytorch.holding(model.parameters()),
-        optimizer=pytorch.holding(pytorch.optimizer_state(optimizer)),
+        optimizer=optimizer_holding(optimizer.optimizer),
         gradients=gradients,
     )
     return Trained(
@@ -104,7 +134,25 @@ def train(fabric: Fabric, job: Job) -> Trained:
         loss_scales=scales,
         learning_rates=rates,
         samples=transformer.witness.samples,
+        evaluations=events.evaluations,
     )
+
+
+def _set_up(fabric: Fabric, job: Job, transformer: pytorch.Transformer) -> tuple[Any, Any, Any]:
+    jointly = job.has(options.JOINT_SETUP)
+    model = transformer if jointly else fabric.setup_module(transformer)
+    optimizer = optimizer_for(job, pytorch.parameter_groups(job, model.named_parameters()))
+    schedule = pytorch.schedule_for(job, optimizer)
+    model, optimizer = fabric.setup(model, optimizer) if jointly else (model, fabric.setup_optimizers(optimizer))
+    return model, optimizer, schedule
+
+
+def _watch_recomputation(transformer: pytorch.Transformer) -> None:
+    def note(*_: Any) -> None:
+        if torch._C._current_graph_task_id() != -1:
+            transformer.witness.observed.add(options.CHECKPOINTING_POLICY.name)
+
+    transformer.blocks[0].norm1.register_forward_pre_hook(note)
 
 
 def read(fabric: Fabric, job: Job) -> Reading:
@@ -135,5 +183,4 @@ def _windows(loader: Any, size: int) -> Iterator[list[dict[str, Tensor]]]:
 
 def _weights(model: Any, transformer: pytorch.Transformer, *, sharded: bool) -> Weights:
     with FullyShardedDataParallel.summon_full_params(model, writeback=False) if sharded else nullcontext():
-        named = transformer.named_parameters()
-        return pytorch.arrays({name.replace("_fsdp_wrapped_module.", ""): value for name, value in named})
+        return pytorch.arrays({_WRAPPERS.sub("", name): value for name, value in transformer.named_parameters()})
