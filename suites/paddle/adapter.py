@@ -1,22 +1,29 @@
 """The workload in Paddle's dynamic graph. bf16 and fp16 are its O1 mixed precision."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
+import loading
 import observe
+import offers
+import options
 import paddle
 import paddle.distributed as dist
 from model import Transformer, loss_sum
+from optimizers import optimizer_for, schedule_for
 from paddle import Tensor
 from paddle.io import DataLoader, Dataset, DistributedBatchSampler
 from strategies import Single, strategy_for
 
-from trainmatrix_kit import Evidence, Job, Layout, Reading, Sgd, Trained
+from trainmatrix_kit import Evidence, Job, Layout, Reading, Trained, traits
+from trainmatrix_kit.job import Event
 from trainmatrix_kit.workloads import IGNORE, Array
 
 _HALVES = {"bf16": "bfloat16", "fp16": "float16"}
+
+offer, loader_offer, load = offers.for_training, offers.for_loading, loading.load
 
 
 def layout(job: Job) -> Layout:
@@ -33,8 +40,8 @@ def _train(job: Job, strategy: Single) -> Trained:
     paddle.seed(job.random_seed(strategy.replica))
     transformer = Transformer(job)
     model = strategy.model(transformer)
-    schedule = paddle.optimizer.lr.LambdaDecay(job.optimizer.lr, job.lr_factor)
-    optimizer = strategy.optimizer(_optimizer(job, schedule, model.parameters()))
+    schedule = schedule_for(job)
+    optimizer = strategy.optimizer(optimizer_for(job, schedule, model))
     scaler = strategy.scaler(
         paddle.amp.GradScaler(
             enable=job.precision == "fp16",
@@ -44,40 +51,72 @@ def _train(job: Job, strategy: Single) -> Trained:
         )
     )
 
+    # Only now, as DataParallel never reduces a tensor that was frozen when it wrapped the model.
+    transformer.set_trainable(job.unfrozen_after(), trainable=False)
     start = 0
     if job.resume_from:
         strategy.load(model, optimizer, job.resume_from)
-        rest = paddle.load(str(job.resume_from / f"rank-{dist.get_rank()}.pdstate"), return_numpy=True)
+        own = job.resume_from / f"rank-{dist.get_rank()}.pdstate"
+        rest = paddle.load(str(own if own.exists() else job.resume_from / "rank-0.pdstate"), return_numpy=True)
         scaler.load_state_dict(rest["scaler"])
-        paddle.set_rng_state(rest["random"])
+        if own.exists():
+            paddle.set_rng_state(rest["random"])
         start = rest["step"]
 
+    def forward(tokens: Tensor) -> Tensor:
+        with paddle.amp.auto_cast(job.precision in _HALVES, dtype=_HALVES.get(job.precision, "float16")):
+            return model(tokens)
+
+    def save(folder: Path, steps: int) -> None:
+        strategy.save(model, optimizer, folder)
+        rest = {"scaler": scaler.state_dict(), "random": paddle.get_rng_state(), "step": steps}
+        paddle.save(rest, str(folder / f"rank-{dist.get_rank()}.pdstate"))
+
+    evaluations = []
+
+    def evaluate() -> None:
+        batch = job.evaluation_batch()
+        tokens, labels = (strategy.whole_batch(paddle.to_tensor(part)) for part in (batch.tokens, batch.labels))
+        model.eval()
+        with paddle.no_grad():
+            evaluations.append(float(observe.whole(loss_sum(forward(tokens), labels)) / (batch.labels != IGNORE).sum()))
+        model.train()
+
+    def carry_out(event: Event) -> None:
+        if event.folder:
+            save(event.folder, event.step)
+        elif event.kind == "evaluate":
+            evaluate()
+        elif event.kind == "unfreeze":
+            transformer.set_trainable(event.tensors, trainable=True)
+        elif any([model.state_dict(), optimizer.state_dict()]):
+            transformer.witness.observed.add(traits.STATE_READ.name)
+
     losses, norms, scales, rates, gradients = [], [], [], [], None
-    for window in islice(_windows(job, strategy, start), job.steps - start):
+    for step, window in zip(range(start, job.steps), _windows(job, strategy, start), strict=False):
         labels = sum(strategy.total((batch[1] != IGNORE).astype("float32").sum()) for batch in window)
         losses.append(0.0)
-        for batch in window:
-            with nullcontext() if batch is window[-1] else strategy.accumulating(model):
-                with paddle.amp.auto_cast(job.precision in _HALVES, dtype=_HALVES.get(job.precision, "float16")):
-                    logits = model(batch[0])
-                loss = loss_sum(logits, batch[1]) / labels
+        for index, batch in enumerate(window):
+            for event in job.events_before(step, index):
+                carry_out(event)
+            with strategy.micro_batch(model, last=batch is window[-1]):
+                loss = loss_sum(forward(batch[0]), batch[1]) / labels
                 scaler.scale(loss * strategy.loss_factor).backward()
             losses[-1] += strategy.total(loss)
-        gradients = observe.holding(parameter.grad for parameter in model.parameters())
+        strategy.reduce(model)
+        gradients = observe.holding(observe.gradients(model))
         if job.clip:
             norms.append(_gradient_norm(model) / _scale(scaler))
         rates.append(optimizer.get_lr())
         scaler.step(optimizer)
         scaler.update()
-        optimizer.clear_grad(set_to_zero=False)
+        optimizer.clear_grad(set_to_zero=job.has(options.ZEROED_GRADIENTS))
         schedule.step()
         if scaler.is_enable():
             scales.append(_scale(scaler))
 
     if job.save_to:
-        strategy.save(model, optimizer, job.save_to)
-        rest = {"scaler": scaler.state_dict(), "random": paddle.get_rng_state(), "step": job.steps}
-        paddle.save(rest, str(job.save_to / f"rank-{dist.get_rank()}.pdstate"))
+        save(job.save_to, job.steps)
     ranks, backend = observe.answering_ranks()
     evidence = Evidence(
         matmul_dtypes=frozenset(transformer.witness.matmul_dtypes),
@@ -85,6 +124,7 @@ def _train(job: Job, strategy: Single) -> Trained:
         logit_gradient=transformer.witness.logit_gradient,
         ranks=ranks,
         backend=backend,
+        observed=frozenset(transformer.witness.observed),
         parameters=observe.holding(model.parameters()),
         optimizer=observe.optimizer_holding(optimizer),
         gradients=gradients,
@@ -97,6 +137,7 @@ def _train(job: Job, strategy: Single) -> Trained:
         loss_scales=scales,
         learning_rates=rates,
         samples=transformer.witness.samples,
+        evaluations=evaluations,
     )
 
 
@@ -113,23 +154,13 @@ def read(job: Job) -> Reading:
     )
 
 
-def _optimizer(job: Job, schedule: Any, parameters: list[Tensor]) -> Any:
-    settings = job.optimizer
-    clip = paddle.nn.ClipGradByGlobalNorm(job.clip) if job.clip else None
-    if isinstance(settings, Sgd):
-        return paddle.optimizer.Momentum(schedule, settings.momentum, parameters, grad_clip=clip)
-    return paddle.optimizer.AdamW(
-        schedule, *settings.betas, settings.eps, parameters, weight_decay=settings.weight_decay, grad_clip=clip
-    )
-
-
 def _scale(scaler: Any) -> float:
     return scaler.state_dict()["scale"].item() if scaler.is_enable() else 1.0
 
 
 def _gradient_norm(model: Any) -> float:
     """Paddle clips inside the optimizer and does not expose the norm. The clipped update shows if it was right."""
-    return float(sum((observe.whole(parameter.grad) ** 2).sum() for parameter in model.parameters()) ** 0.5)
+    return float(sum((observe.whole(gradient) ** 2).sum() for gradient in observe.gradients(model)) ** 0.5)
 
 
 class _Samples(Dataset):

@@ -31,6 +31,12 @@ def device_name(tensor: Tensor) -> str:
     return f"cuda:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu"
 
 
+def gradients(layer: paddle.nn.Layer) -> list[Tensor]:
+    """A distributed parameter that was not used keeps a gradient without storage."""
+    found = (parameter.grad for parameter in layer.parameters() if parameter.trainable)
+    return [gradient for gradient in found if gradient is not None and local(gradient)._is_initialized()]
+
+
 def holding(tensors: Iterable[Tensor | None]) -> Holding:
     shards = [local(tensor) for tensor in tensors if tensor is not None]
     return Holding(sum(int(shard.size) for shard in shards), frozenset(map(device_name, shards)))

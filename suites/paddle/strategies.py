@@ -4,11 +4,13 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import options
 import paddle
 import paddle.distributed as dist
 from observe import whole
 from paddle import Tensor, nn
 from paddle.distributed.auto_parallel.api import dtensor_from_local
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
 from trainmatrix_kit import Job, Layout
 
@@ -35,8 +37,15 @@ class Single:
     def batch(self, tensors: list[Tensor]) -> list[Tensor]:
         return tensors
 
-    def accumulating(self, model: nn.Layer) -> AbstractContextManager[None]:
+    def whole_batch(self, tensor: Tensor) -> Tensor:
+        """For a tensor that is the same on every rank."""
+        return tensor
+
+    def micro_batch(self, model: nn.Layer, *, last: bool) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def reduce(self, model: nn.Layer) -> None:
+        """Called after a step's last backward pass."""
 
     def total(self, value: Tensor) -> float:
         """The sum of a scalar over the replicas."""
@@ -58,10 +67,16 @@ class DataParallel(Single):
         self.loss_factor = job.devices
 
     def model(self, layer: nn.Layer) -> nn.Layer:
-        return paddle.DataParallel(layer)
+        unused = {"find_unused_parameters": bool(self.job.workload.branch_samples or self.job.unfrozen_after())}
+        return paddle.DataParallel(layer, **unused | self.job.options.get("parallel", {}))
 
-    def accumulating(self, model: nn.Layer) -> AbstractContextManager[None]:
-        return model.no_sync()
+    def micro_batch(self, model: nn.Layer, *, last: bool) -> AbstractContextManager[None]:
+        synced = (last or self.job.has(options.SYNC_EACH_BATCH)) and not self.job.has(options.OWN_REDUCTION)
+        return nullcontext() if synced else model.no_sync()
+
+    def reduce(self, model: nn.Layer) -> None:
+        if self.job.has(options.OWN_REDUCTION) and self.replicas > 1:
+            fused_allreduce_gradients(model.parameters(), None)
 
     def total(self, value: Tensor) -> float:
         value = value.detach().clone()
@@ -81,9 +96,14 @@ class SemiAutomatic(Single):
         return dist.Replicate()
 
     def model(self, layer: nn.Layer) -> nn.Layer:
+        # By the name of the original, so that tied layers go on sharing their tensor.
+        placed: dict[str, Tensor] = {}
+
         def place(prefix: str, sublayer: nn.Layer, mesh: Any) -> None:
             for name, parameter in list(sublayer.named_parameters(include_sublayers=False)):
-                setattr(sublayer, name, dist.shard_tensor(parameter, mesh, [self.placement(f"{prefix}.{name}")]))
+                if parameter.name not in placed:
+                    placed[parameter.name] = dist.shard_tensor(parameter, mesh, [self.placement(f"{prefix}.{name}")])
+                setattr(sublayer, name, placed[parameter.name])
 
         return dist.shard_layer(layer, self.mesh, place)
 
@@ -95,13 +115,14 @@ class SemiAutomatic(Single):
         placement = dist.Shard(0) if self.replicas > 1 else dist.Replicate()
         return [dtensor_from_local(tensor, self.mesh, [placement]) for tensor in tensors]
 
+    def whole_batch(self, tensor: Tensor) -> Tensor:
+        return dtensor_from_local(tensor, self.mesh, [dist.Replicate()])
+
     def total(self, value: Tensor) -> float:
         return float(whole(value))
 
     def save(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
-        dist.save_state_dict(model.state_dict() | tensors_of(optimizer), str(folder / "shards"))
-        if dist.get_rank() == 0:
-            paddle.save(optimizer.state_dict()["LR_Scheduler"], str(folder / "schedule.pdopt"))
+        _save_shards(model, optimizer, folder)
 
     def load(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
         _load_shards(model, optimizer, folder)
@@ -151,8 +172,17 @@ class OneCard(Single):
     def optimizer(self, optimizer: Any) -> Any:
         return dist.shard_optimizer(optimizer)
 
+    def save(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
+        _save_shards(model, optimizer, folder)
+
     def load(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
         _load_shards(model, optimizer, folder)
+
+
+def _save_shards(model: nn.Layer, optimizer: Any, folder: Path) -> None:
+    dist.save_state_dict(model.state_dict() | tensors_of(optimizer), str(folder / "shards"))
+    if dist.get_rank() == 0:
+        paddle.save(optimizer._learning_rate.state_dict(), str(folder / "schedule.pdopt"))
 
 
 def _load_shards(model: nn.Layer, optimizer: Any, folder: Path) -> None:

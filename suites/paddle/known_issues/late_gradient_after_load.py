@@ -1,0 +1,14 @@
+"""After `set_state_dict`, an optimizer raises for a parameter that was frozen until the save. Run: python FILE"""
+
+import paddle
+
+layer = paddle.nn.Linear(2, 2)
+saved, loaded = (paddle.optimizer.Momentum(0.1, parameters=layer.parameters()) for _ in range(2))
+layer.bias.trainable = False
+layer(paddle.ones([2])).sum().backward()
+saved.step()
+loaded.set_state_dict(saved.state_dict())
+layer.bias.trainable = True
+layer(paddle.ones([2])).sum().backward()
+saved.step()
+loaded.step()
