@@ -91,10 +91,13 @@ class Distributed(Full):
 
 class Asynchronous(Distributed):
     pending: Future[object] | None = None
+    #: If true, a `FileSystemWriter` copies the state before training goes on, and not the default stager.
+    writer_stages = False
 
     def save(self, folder: Path) -> None:
         self.wait()
-        self.pending = dcp.async_save(self.state(), checkpoint_id=folder, process_group=_background_group())
+        place = {"storage_writer": dcp.FileSystemWriter(folder)} if self.writer_stages else {"checkpoint_id": folder}
+        self.pending = dcp.async_save(self.state(), **place, process_group=_background_group())
 
     def wait(self) -> bool:
         if self.pending:

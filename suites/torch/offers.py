@@ -13,6 +13,16 @@ from trainmatrix_kit.traits import Trait
 
 _FSDP2 = ("fsdp2", "hsdp", "fsdp2-tp", "expert")
 _DTENSORS = (*_FSDP2, "tp")
+#: The known issues that raise, by the cell that shows them. The others would only repeat them, or would hang where
+#: some ranks raise, and so keep them out.
+_RAISING: dict[str, list[Collection[Trait]]] = {
+    "single/fp32/1": [
+        (traits.FUSED_OPTIMIZER, traits.UNFROZEN),
+        (options.FULL_STATE, options.FLAT_STATE, traits.RESUME),
+    ],
+    "fsdp/bf16/2": [(traits.TIED, options.ORIGINAL_PARAMETERS, options.LOW_PRECISION_GRADIENTS)],
+    "tp/fp32/2": [(options.SEQUENCE_PARALLEL, options.ZEROED, options.FOREACH)],
+}
 
 
 def offer(job: Job) -> Offer:
@@ -53,35 +63,32 @@ def _declined(job: Job) -> dict[Trait, str]:
 
 
 def _conflicts(job: Job) -> list[Collection[Trait]]:
-    conflicts: list[Collection[Trait]] = []
-    if job.strategy != "zero1":
-        # It would only repeat the known issue that AdamW shows.
-        conflicts.append((*_state_api(job), traits.SAVE_FIRST, options.ADAM))
+    conflicts = [known for sets in _RAISING.values() for known in sets if known not in _suspects(job)]
+    # A fused optimizer zeroes gradients as `foreach` does.
+    conflicts.append((options.SEQUENCE_PARALLEL, options.ZEROED, traits.FUSED_OPTIMIZER))
+    # It would only repeat the known issue that AdamW shows.
+    conflicts.append((options.STATE_API, traits.SAVE_FIRST, options.ADAM))
     if job.strategy in ("ddp", "zero1"):
         # DDP's docs rule out reentrant checkpoints with a search for unused parameters, and of one layer twice.
         searches = (options.FIND_UNUSED, traits.UNFROZEN, traits.UNUSED_ON_RANKS)
         conflicts += [(options.REENTRANT, other) for other in (*searches, traits.CALLED_TWICE)]
         # The compiler refuses buckets of less than 1 MiB.
         conflicts.append((options.SMALL_BUCKETS, traits.COMPILE))
-    if job.strategy in ("zero1", "fsdp", "pipeline"):
-        # The known issue of fused SGD raises only on the ranks that update these weights, and the others would wait.
-        conflicts.append((traits.FUSED_OPTIMIZER, traits.UNFROZEN))
+    if job.strategy == "fsdp":
+        # Each reentrant checkpoint is a backward pass of its own, and FSDP frees a unit's weights after the first.
+        conflicts.append((options.REENTRANT, traits.CALLED_TWICE))
+        # It raises on all ranks but the first, as test_leaves_frozen_weights_out shows.
+        conflicts.append((options.FULL_STATE, options.OFFLOADED_STATE, options.TRAINABLE_STATE))
     if job.strategy == "pipeline":
         # It takes the gradients of inputs and weights apart, with `autograd.grad` and a retained graph.
         conflicts += [(options.ZERO_BUBBLE, other) for other in (options.REENTRANT, traits.COMPILE)]
+        # It raises on one stage only, as test_zero_bubble_repeats_a_layer shows.
+        conflicts.append((options.ZERO_BUBBLE, traits.CALLED_TWICE))
     return conflicts
 
 
 def _suspects(job: Job) -> list[Collection[Trait]]:
-    """The known issues of suite.toml. A set is passed over where a trait of it is not offered."""
-    suspects: list[Collection[Trait]] = [(options.FULL_STATE, options.FLAT_STATE, traits.RESUME)]
-    if job.strategy != "zero1":
-        suspects.append((*_state_api(job), traits.SAVE_FIRST, traits.ADAMW))
-    if job.strategy in ("single", "ddp"):
-        suspects.append((traits.FUSED_OPTIMIZER, traits.UNFROZEN))
-    return suspects
-
-
-def _state_api(job: Job) -> list[Trait]:
-    """What makes a job use `get_state_dict`, where not all do."""
-    return [options.STATE_API] if job.strategy in ("single", "ddp") else []
+    """The known issues of suite.toml."""
+    state_api = [options.STATE_API] if job.strategy in ("single", "ddp") else []
+    silent = [] if job.strategy == "zero1" else [(*state_api, traits.SAVE_FIRST, traits.ADAMW)]
+    return [*silent, *_RAISING.get(f"{job.strategy}/{job.precision}/{job.devices}", [])]

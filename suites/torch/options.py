@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def _argument(table: str, name: str, value: Any = True, **more: Any) -> Trait:
 def _one_of(*alternatives: Trait) -> list[Trait]:
     """Traits that set the same thing, so that no job has two of them."""
     return [
-        Trait(**vars(trait) | {"excludes": [*trait.excludes, *alternatives[:position]]})
+        replace(trait, excludes=[*trait.excludes, *alternatives[:position]])
         for position, trait in enumerate(alternatives)
     ]
 
@@ -123,7 +124,7 @@ LOW_PRECISION_GRADIENTS = _argument(
     "precision",
     "keep_low_precision_grads",
     precisions=["bf16"],
-    excludes=[traits.ADAMW, ADAM, traits.FUSED_OPTIMIZER, FOREACH],
+    excludes=[traits.ADAMW, traits.FUSED_OPTIMIZER, FOREACH],
 )
 SHARD_GRAD_OP, NO_SHARD, HYBRID_SHARD = _one_of(
     *(Trait(name, options={"sharding_strategy": name}) for name in ("SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD"))
@@ -199,16 +200,23 @@ GPIPE, INTERLEAVED, ZERO_BUBBLE = _one_of(
 
 def of_strategy(job: Job) -> list[Trait]:
     """What does not depend on the strategy, such as most schedules, is tried on one device only."""
-    everywhere = [ADAM, FOREACH, ZEROED, REENTRANT, CHECKPOINT_WRAPPER, SCHEDULES[0]]
+    everywhere = [FOREACH, ZEROED, REENTRANT, CHECKPOINT_WRAPPER, SCHEDULES[0]]
     state = [FULL_STATE, OFFLOADED_STATE, TRAINABLE_STATE, FLAT_STATE]
     split = [SEQUENCE_PARALLEL, SPLIT_VOCABULARY, LOSS_PARALLEL]
     # Two stages for each device need four layers for two devices, and the model has no more.
     schedules = [GPIPE, INTERLEAVED, ZERO_BUBBLE] if job.devices == 2 else [GPIPE]
-    alone = [*SCHEDULES[1:], MAXIMIZE, ADDED_GROUP, SELECTIVE, *_accepted(torch.optim.Adam, "optimizer", DECOUPLED)]
+    alone = [
+        ADAM,
+        *SCHEDULES[1:],
+        MAXIMIZE,
+        ADDED_GROUP,
+        SELECTIVE,
+        *_accepted(torch.optim.Adam, "optimizer", DECOUPLED),
+    ]
     own = {
         "single": [*alone, *([TENSOR_RATE] if job.accelerator == "cpu" else []), STATE_API, *state],
         "ddp": [*_ddp(), STATE_API, *state, BROADCAST],
-        "zero1": [*_ddp(), ZERO_BUCKET_VIEW, ADDED_GROUP, SCHEDULES[1]],
+        "zero1": [*_ddp(), ADAM, ZERO_BUCKET_VIEW, ADDED_GROUP, SCHEDULES[1]],
         "fsdp": [*_fsdp(job), FULL_STATE, OFFLOADED_STATE, TRAINABLE_STATE, BROADCAST],
         "fsdp2": [*_fsdp2(job), *state, BROADCAST],
         "hsdp": [*_fsdp2(job), *state, BROADCAST],

@@ -48,6 +48,9 @@ class Fsdp(Split):
         if isinstance(checkpoint, checkpoints.Distributed):
             # The default fails on a rank that holds none of a tensor's rows, as test_loads_few_rows shows.
             checkpoint.planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
+        if isinstance(checkpoint, checkpoints.Asynchronous):
+            # The default fails on FSDP's tensors, as test_saves_asynchronously shows.
+            checkpoint.writer_stages = True
         return checkpoint
 
     def clip(self, limit: float) -> Tensor:

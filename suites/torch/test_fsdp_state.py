@@ -3,7 +3,12 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from trainmatrix_kit import pytorch
@@ -43,3 +48,23 @@ def test_loads_few_rows(cell):
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     assert model(torch.ones(4, device=device)).item() == 4.0
     assert optimizer.param_groups[0]["lr"] == 1.0
+
+
+@pytest.mark.cells("*/fsdp/fp32/2")
+def test_saves_asynchronously(cell):
+    """`async_save` with its defaults writes a sharded state dict."""
+    device, folder = pytorch.join_ranks(cell.accelerator), cell.directory("checkpoint")
+    model = FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=device)
+    group = torch.distributed.new_group(backend="gloo")
+    saved = dcp.async_save(get_model_state_dict(model), checkpoint_id=folder, process_group=group).result()
+    assert set(saved.state_dict_metadata) == {"weight", "bias"}
+
+
+@pytest.mark.cells("*/fsdp/fp32/2")
+def test_leaves_frozen_weights_out(cell):
+    """Rank 0 gets the whole trainable weights, as in fine-tuning, and the other ranks get nothing."""
+    layer = torch.nn.Linear(4, 4)
+    layer.weight.requires_grad_(False)
+    model = FullyShardedDataParallel(layer, device_id=pytorch.join_ranks(cell.accelerator), use_orig_params=True)
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True)
+    assert list(get_model_state_dict(model, options=options)) == ([] if cell.rank else ["bias"])
