@@ -1,4 +1,4 @@
-"""The faults of faults.toml. Each changes DeepSpeed itself, underneath an adapter and checks that know nothing of it."""
+"""The faults of faults.toml. Each changes DeepSpeed, underneath an adapter and checks that know nothing of it."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,7 +14,7 @@ from trainmatrix_kit import traits
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.traits import Offer, Trait
 
-#: Jobs take as many traits as they can, and most options replace the code that runs by default. This one keeps them out.
+#: Jobs take as many traits as they can, and most options replace the code that runs by default. This keeps them out.
 DEFAULTS = Trait("the default options")
 #: The options whose code depends most on the number of devices. One job can have them all.
 _ON_ALL_DEVICES = (
@@ -84,10 +84,15 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
     if stage > 0:
         # Each reentrant call has a backward pass of its own, and ZeRO refuses to reduce a gradient twice.
         reducing = [options.OVERLAP] if stage == 1 else []
-        yield from ([traits.CALLED_TWICE, own, *reducing] for own in (options.OWN_CHECKPOINT, options.TORCH_REENTRANT))
+        pairs = product((traits.CALLED_TWICE, options.ONE_BACKWARD), (options.OWN_CHECKPOINT, options.TORCH_REENTRANT))
+        yield from ([*pair, *reducing] for pair in pairs)
     if stage in (1, 2):
         # It raises on only some ranks. `test_reads_state_of_second_group` shows it.
         yield traits.GROUPS, options.STATE_ACCESS
+        # These use the links that `test_reads_masters_in_round_robin` shows to be wrong, and may raise on one rank.
+        yield from product([options.ROUND_ROBIN], (options.GRADIENT_ACCESS, traits.MORE_DEVICES))
+        # Padded for alignment, the buffer is rearranged too.
+        yield options.ALIGNED, options.GRADIENT_ACCESS
     if stage == 1:
         # The engine refuses these.
         yield options.UNMANAGED, options.OVERLAP
@@ -102,7 +107,7 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
         # A universal checkpoint merges tied layers only by patterns that the client has put into its checkpoint.
         yield traits.TIED, traits.MORE_DEVICES
     if is_moe(job):
-        yield from product([options.STAGE_0], (options.PLAIN_BACKWARD, options.COALESCED))
+        yield from product([options.STAGE_0], (options.PLAIN_BACKWARD, options.COALESCED, options.NO_NORM))
         yield options.STAGE_1, options.UNMANAGED, options.OVERLAP
         yield options.STAGE_1, options.FP32_ACCUMULATION, options.NO_NORM
         yield options.STAGE_1, options.FP32_ACCUMULATION, options.COALESCED

@@ -158,7 +158,9 @@ INTERVAL = _config(
     {"pipeline": {"activation_checkpoint_interval": 1}},
     excludes=[CHECKPOINTING, traits.LORA],
 )
-NON_REENTRANT_INTERVAL = _config("pipeline.use_reentrant=false", {"pipeline": {"use_reentrant": False}}, needs=[INTERVAL])
+NON_REENTRANT_INTERVAL = _config(
+    "pipeline.use_reentrant=false", {"pipeline": {"use_reentrant": False}}, needs=[INTERVAL]
+)
 BY_PARAMETERS = Trait(
     "partition_method=parameters",
     options={"pipeline": {"partition_method": "parameters"}},

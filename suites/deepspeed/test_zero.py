@@ -1,13 +1,15 @@
 """Differences between ZeRO configurations that the common checks cannot see."""
 
+import options
 import pytest
 import torch.distributed as dist
 from batches import windows
-from deepspeed.utils import safe_get_full_optimizer_state
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from engines import engine_for, join_ranks
 from steps import take_step
 
 from trainmatrix_kit.pytorch import Transformer
+from trainmatrix_kit.traits import with_traits
 
 
 @pytest.mark.cells("*/zero1/*/[248]")
@@ -37,6 +39,16 @@ def test_reads_state_of_second_group(trials):
     engine = engine_for(job, model := Transformer(job))
     take_step(engine, job, next(windows(engine, job)), before=lambda _: None)
     assert safe_get_full_optimizer_state(model.head.out.bias, "momentum_buffer").any(), "the momentum is all zeros"
+
+
+@pytest.mark.cells("*/zero2/fp32/2")
+def test_reads_masters_in_round_robin(trials):
+    """`safe_get_full_fp32_param` gives each parameter's own value where ZeRO has reordered them."""
+    job = with_traits(trials.job(), [options.ROUND_ROBIN])
+    join_ranks(job.accelerator)
+    parameters = list(engine_for(job, Transformer(job)).module.parameters())
+    wrong = sum(not safe_get_full_fp32_param(parameter).equal(parameter) for parameter in parameters)
+    assert not wrong, f"safe_get_full_fp32_param returns other values for {wrong} of {len(parameters)} parameters"
 
 
 @pytest.mark.cells("*/pipeline*/fp32/2")

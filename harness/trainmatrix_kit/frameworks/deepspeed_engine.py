@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import safe_get_full_fp32_param
@@ -93,17 +94,19 @@ def master_weights(engine: Engine, parameters: Named | None = None) -> Weights:
     """
     named = dict(engine.module.named_parameters() if parameters is None else parameters)
     _require_linked_masters(engine)
-    unfused = _unfused_masters(engine.optimizer)
+    known = _unfused_masters(engine.optimizer) | _reordered_masters(engine.optimizer)
     # ZeRO-3 has masters for those that were trainable at its start.
     trained = {own for group in getattr(engine.optimizer, "fp16_groups", []) for own in group}
     masters = {}
     for name, parameter in named.items():
-        if hasattr(parameter, "ds_tensor") and not (parameter.requires_grad and parameter in trained):
+        if parameter in known:
+            masters[name] = known[parameter]
+        elif hasattr(parameter, "ds_tensor") and not (parameter.requires_grad and parameter in trained):
             with GatheredParameters([parameter]):
                 masters[name] = parameter.detach().clone()
         else:
             gathered = safe_get_full_fp32_param(parameter)
-            masters[name] = unfused.get(parameter, parameter) if gathered is None else gathered
+            masters[name] = parameter if gathered is None else gathered
     return arrays(masters)
 
 
@@ -138,6 +141,21 @@ def _unfused_masters(optimizer: Any) -> dict[Tensor, Tensor]:
         for group, own in zip(groups, masters, strict=False)
         for parameter, master in zip(group, own, strict=True)
     }
+
+
+def _reordered_masters(optimizer: Any) -> dict[Tensor, Tensor]:
+    """DeepSpeed's accessor misplaces them under `round_robin_gradients`. Each lies where its working copy does."""
+    masters: dict[Tensor, Tensor] = {}
+    reordered = optimizer.bit16_groups_flat if getattr(optimizer, "round_robin_gradients", False) else []
+    for number, flat in enumerate(reordered):
+        group, whole = optimizer.real_dp_process_group[number], torch.zeros_like(flat, dtype=torch.float32)
+        own = optimizer.single_partition_of_fp32_groups[number].detach()
+        whole.chunk(group.size())[group.rank()][: len(own)] = own
+        dist.all_reduce(whole, group=group)
+        for parameter in optimizer.bit16_groups[number]:
+            start = parameter.storage_offset() - flat.storage_offset()
+            masters[parameter] = whole[start : start + parameter.numel()].view_as(parameter)
+    return masters
 
 
 def working_copies(engine: Engine, parameters: Named | None = None) -> Weights | None:
