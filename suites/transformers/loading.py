@@ -59,9 +59,11 @@ def offer(job: Job) -> Offer:
 
 def _suspects(job: Job) -> list[Collection[Trait]]:
     """The known issues of suite.toml."""
-    own = [(loaders.OWN_SAMPLER,), (loaders.OWN_BATCH_SAMPLER,)]
-    wrapped = own if job.devices > 1 else [(loaders.OWN_SAMPLER, DISPATCH_BATCHES)]
-    not_resumed = [*wrapped, (loaders.SHUFFLING, DISPATCH_BATCHES), (BY_LENGTH,), (UNSIZED,)]
+    not_resumed: list[Collection[Trait]] = [(BY_LENGTH,), (UNSIZED,)]
+    if job.devices > 1:
+        not_resumed += [(loaders.OWN_SAMPLER,), (loaders.OWN_BATCH_SAMPLER,), (DISPATCH_BATCHES,)]
+    else:
+        not_resumed += [(loaders.OWN_SAMPLER, DISPATCH_BATCHES), (loaders.SHUFFLING, DISPATCH_BATCHES)]
     return [
         *((*chosen, loaders.RESUME) for chosen in not_resumed),
         (loaders.OWN_BATCH_SAMPLER, DISPATCH_BATCHES),

@@ -40,15 +40,19 @@ def offer(job: Job, *, thorough: bool) -> Offer:
 
     adapted = {trait: trait for trait in (options.TIED, options.CHECKPOINTING, options.FUSED_OPTIMIZER)}
     common = [adapted.get(trait, trait) for trait in traits.COMMON]
-    loop = options.LOOP if whole_loop else ()
+    loop = (*(options.LOOP if whole_loop else ()), *([options.TORCH_COMPILE] if everything else ()))
     own = _of_strategy(job, thorough) if thorough or job.devices == 2 else ()
     # The schedules come last, as one depends on the optimizer's rate.
     offered = [*common, options.LORA, options.PRETRAINED, *loop, *own, *optimizers, *rates]
     choices = (optimizers, [options.GIVEN_OPTIMIZER, *rates], options.STAGES.values())
+    conflicts = [pair for choice in choices for pair in combinations(choice, 2)]
+    if job.strategy.startswith("deepspeed"):
+        # A universal checkpoint does not restore frozen tensors, which is a known issue of DeepSpeed's suite.
+        conflicts.append((traits.FROZEN, traits.MORE_DEVICES))
     return Offer(
         traits=options.available(offered),
         declined=_declined(job),
-        conflicts=[pair for choice in choices for pair in combinations(choice, 2)],
+        conflicts=conflicts,
         suspects=_suspects(job),
     )
 
@@ -78,4 +82,6 @@ def _suspects(job: Job) -> Sets:
     """The known issues of suite.toml."""
     if job.strategy == "fsdp-full-shard" and job.accelerator == "cpu":
         return [(traits.ADAMW, traits.RESUME, options.FSDP1)]
+    if job.strategy == "deepspeed-zero2":
+        return [(traits.GROWING_SCALE,)]
     return [(traits.ACCUMULATION, options.STATIC_GRAPH)] if job.strategy == "ddp" else []

@@ -62,8 +62,12 @@ REENTRANT = Trait(
 NO_LOSS_ARGUMENTS = Trait("a model without loss arguments", options={"no_loss_arguments": True})
 LOSS_FUNCTION = Trait("compute_loss_func", options={"compute_loss_func": True})
 OWN_COUNTS = argument("average_tokens_across_devices", False)
+#: Each new process would take seconds to compile.
 TORCH_COMPILE = Trait(
-    "torch_compile=True", options={"arguments": {"torch_compile": True, "torch_compile_backend": "eager"}}, costly=True
+    "torch_compile=True",
+    options={"arguments": {"torch_compile": True, "torch_compile_backend": "eager"}},
+    excludes=[traits.NEW_PROCESSES, traits.MORE_DEVICES],
+    costly=True,
 )
 
 # Optimizers
@@ -115,12 +119,12 @@ LOOP = (
     NO_LOSS_ARGUMENTS,
     LOSS_FUNCTION,
     OWN_COUNTS,
-    TORCH_COMPILE,
     EPOCHS,
     RARE_LOGS,
     TOKENS_SEEN,
     SPLIT_BATCHES,
-    DISPATCH_BATCHES,
+    # On its own it cannot resume on several ranks, which is a known issue of `test_loaders`.
+    replace(DISPATCH_BATCHES, needs=[SPLIT_BATCHES]),
     SYNC_EACH_BATCH,
     AUTO_BATCH_SIZE,
     SAVE_LIMIT,
@@ -195,7 +199,8 @@ STAGES = {
     2: _stage(2),
     3: replace(
         _stage(3, stage3_gather_16bit_weights_on_model_save=True, stage3_param_persistence_threshold=100),
-        excludes=[AUTO_BATCH_SIZE],
+        # The Trainer refuses the first. The others would train this slow stage three more times.
+        excludes=[AUTO_BATCH_SIZE, traits.NEW_PROCESSES, traits.MORE_DEVICES],
         costly=True,
     ),
     1: _stage(1),
