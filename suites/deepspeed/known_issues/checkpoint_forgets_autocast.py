@@ -7,7 +7,7 @@ Run with `torchrun --nproc-per-node 1 checkpoint_forgets_autocast.py`; on a CPU,
 import deepspeed
 import torch
 
-dtypes = []
+dtypes: list[torch.dtype] = []
 
 
 class Checkpointed(torch.nn.Linear):
