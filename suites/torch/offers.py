@@ -20,6 +20,7 @@ _RAISING: dict[str, list[Collection[Trait]]] = {
         (traits.FUSED_OPTIMIZER, traits.UNFROZEN),
         (options.FULL_STATE, options.FLAT_STATE, traits.RESUME),
     ],
+    "ddp/fp32/2": [(traits.ACCUMULATION, options.STATIC_GRAPH)],
     "fsdp/bf16/2": [(traits.TIED, options.ORIGINAL_PARAMETERS, options.LOW_PRECISION_GRADIENTS)],
     "tp/fp32/2": [(options.SEQUENCE_PARALLEL, options.ZEROED, options.FOREACH)],
 }
@@ -79,6 +80,10 @@ def _conflicts(job: Job) -> list[Collection[Trait]]:
         conflicts.append((options.REENTRANT, traits.CALLED_TWICE))
         # It raises on all ranks but the first, as test_leaves_frozen_weights_out shows.
         conflicts.append((options.FULL_STATE, options.OFFLOADED_STATE, options.TRAINABLE_STATE))
+        if job.accelerator == "cpu":
+            # It would only repeat the known issue that test_full_optimizer_state shows.
+            whole = (options.FULL_STATE, options.OFFLOADED_STATE, options.ORIGINAL_PARAMETERS)
+            conflicts.append((*whole, traits.ADAMW, traits.RESUME))
     if job.strategy == "pipeline":
         # It takes the gradients of inputs and weights apart, with `autograd.grad` and a retained graph.
         conflicts += [(options.ZERO_BUBBLE, other) for other in (options.REENTRANT, traits.COMPILE)]
@@ -90,5 +95,9 @@ def _conflicts(job: Job) -> list[Collection[Trait]]:
 def _suspects(job: Job) -> list[Collection[Trait]]:
     """The known issues of suite.toml."""
     state_api = [options.STATE_API] if job.strategy in ("single", "ddp") else []
-    silent = [] if job.strategy == "zero1" else [(*state_api, traits.SAVE_FIRST, traits.ADAMW)]
+    silent: list[Collection[Trait]] = [] if job.strategy == "zero1" else [(*state_api, traits.SAVE_FIRST, traits.ADAMW)]
+    if job.strategy in ("fsdp", "pipeline"):
+        silent.append((traits.OVERFLOW, traits.FUSED_OPTIMIZER))
+    if job.strategy == "fsdp":
+        silent.append((traits.ACCUMULATION, traits.UNFROZEN, options.NO_SHARD))
     return [*silent, *_RAISING.get(f"{job.strategy}/{job.precision}/{job.devices}", [])]

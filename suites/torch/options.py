@@ -185,7 +185,8 @@ def _fsdp2(job: Job) -> list[Trait]:
 
 # Tensor and pipeline parallelism
 
-SEQUENCE_PARALLEL = Trait("SequenceParallel")
+#: SGD would keep the norms' momentum as partial sums, which a distributed checkpoint refuses.
+SEQUENCE_PARALLEL = Trait("SequenceParallel", needs=[traits.ADAMW])
 SPLIT_VOCABULARY = Trait("a split vocabulary")
 LOSS_PARALLEL = Trait("loss_parallel", needs=[SPLIT_VOCABULARY])
 #: It divides all that has been accumulated, at the end of each call.
