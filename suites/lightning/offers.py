@@ -30,9 +30,9 @@ def for_training(job: Job) -> Offer:
 def _fabric(job: Job) -> Offer:
     declined = {traits.ASYNCHRONOUS_SAVES: "Fabric has no asynchronous saving"}
     conflicts: list[Collection[Trait]] = []
-    suspects: list[Collection[Trait]] = []
     if job.strategy == "fsdp":
-        suspects += [(traits.COMPILE, options.SYNC_EACH_BATCH), (traits.COMPILE, options.KEPT_GRADIENTS)]
+        # With these, whatever other trait makes it compile again raises: see `test_compiles_with_gradients`.
+        conflicts += [(traits.COMPILE, options.SYNC_EACH_BATCH), (traits.COMPILE, options.KEPT_GRADIENTS)]
         own = [*options.FSDP, *[options.hybrid_shard(job.devices)] * (job.devices >= 4 and at_least("2.3"))]
         if job.accelerator == "cpu":
             declined[options.CPU_OFFLOAD] = "on CPU ranks there is nothing to offload from"
@@ -44,7 +44,7 @@ def _fabric(job: Job) -> Offer:
         own = [options.LOAD_IN_PLACE, *options.DDP * (job.strategy == "ddp")]
     if job.strategy == "ddp-spawn":
         declined[traits.NEW_PROCESSES] = "the spawned ranks serve all jobs, as each launch imports Lightning anew"
-    return Offer(traits=[*options.FABRIC, *own], declined=declined, conflicts=conflicts, suspects=suspects)
+    return Offer(traits=[*options.FABRIC, *own], declined=declined, conflicts=conflicts)
 
 
 def _trainer(job: Job) -> Offer:
@@ -104,5 +104,7 @@ def _resuming_suspects(job: Job) -> list[Collection[Trait]]:
         causes = [(loaders.WORKERS,), (loaders.STATEFUL, loaders.RESUME_AT_EPOCH_END)]
         by_epoch = [(sampler, *cause) for sampler in own_samplers for cause in causes]
         return [(options.MAX_STEPS,), (loaders.ITERABLE, loaders.STATEFUL), *by_epoch]
+    if job.strategy == "fsdp":
+        return [(loaders.STATEFUL,)]
     shuffling = [loaders.SHUFFLING] * (job.strategy != "single")
     return [(order, loaders.STATEFUL) for order in (*shuffling, *own_samplers)]

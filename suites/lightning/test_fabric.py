@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from lightning import Fabric
 from lightning.fabric.plugins.environments import MPIEnvironment
 from parity import train_plainly
@@ -56,6 +57,20 @@ def test_checkpoint_restores_objects(trials):
     [(saved, loaded)] = trials.adapter.launch(save_and_load, trials.job())
     if loaded != saved:
         require([f"the schedule was not restored: it was saved at step {saved}, and is at step {loaded} after loading"])
+
+
+@pytest.mark.cells("*/fsdp/fp32/2")
+def test_compiles_with_gradients(trials):
+    """A layer inside FSDP can be compiled while its parameters hold gradients, as in a window without `no_sync`."""
+
+    def two_passes(fabric, _):
+        layer, rows = torch.nn.Sequential(torch.nn.Linear(4, 4)), torch.ones(2, 4, device=fabric.device)
+        model = fabric.setup_module(torch.nn.Sequential(layer))
+        fabric.backward(model(rows).sum())
+        layer.compile(backend="eager")
+        fabric.backward(model(rows).sum())
+
+    trials.adapter.launch(two_passes, trials.job())
 
 
 @pytest.mark.cells("*/ddp-spawn/fp32/2")

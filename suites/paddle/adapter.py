@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import loading
+import numpy as np
 import observe
 import offers
 import options
@@ -76,10 +77,11 @@ def _train(job: Job, strategy: Single) -> Trained:
 
     def evaluate() -> None:
         batch = job.evaluation_batch()
-        tokens, labels = (strategy.whole_batch(paddle.to_tensor(part)) for part in (batch.tokens, batch.labels))
+        shares = (np.split(part, strategy.replicas)[strategy.replica] for part in (batch.tokens, batch.labels))
+        tokens, labels = strategy.batch([paddle.to_tensor(share) for share in shares])
         model.eval()
         with paddle.no_grad():
-            evaluations.append(float(observe.whole(loss_sum(forward(tokens), labels)) / (batch.labels != IGNORE).sum()))
+            evaluations.append(strategy.total(loss_sum(forward(tokens), labels)) / int((batch.labels != IGNORE).sum()))
         model.train()
 
     def carry_out(event: Event) -> None:

@@ -29,7 +29,11 @@ def _suspects(job: Job) -> list[Collection[Trait]]:
     """The known issues of suite.toml."""
     suspects: list[Collection[Trait]] = [(traits.OVERFLOW,)]
     if job.strategy.startswith("shard"):
-        suspects += [(traits.SAVE_FIRST,), *[(traits.BUFFERS, traits.MORE_DEVICES)] * (job.devices == 2)]
+        suspects += [
+            (traits.SAVE_FIRST,),
+            (traits.UNUSED_IN_STEP,),
+            *[(traits.BUFFERS, traits.MORE_DEVICES)] * (job.devices == 2),
+        ]
     if job.strategy.startswith("sharding"):
         suspects += [(traits.GROUPS,), *[(traits.FROZEN,)] * (job.strategy != "sharding1")]
     else:

@@ -37,10 +37,6 @@ class Single:
     def batch(self, tensors: list[Tensor]) -> list[Tensor]:
         return tensors
 
-    def whole_batch(self, tensor: Tensor) -> Tensor:
-        """For a tensor that is the same on every rank."""
-        return tensor
-
     def micro_batch(self, model: nn.Layer, *, last: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -115,9 +111,6 @@ class SemiAutomatic(Single):
         placement = dist.Shard(0) if self.replicas > 1 else dist.Replicate()
         return [dtensor_from_local(tensor, self.mesh, [placement]) for tensor in tensors]
 
-    def whole_batch(self, tensor: Tensor) -> Tensor:
-        return dtensor_from_local(tensor, self.mesh, [dist.Replicate()])
-
     def total(self, value: Tensor) -> float:
         return float(whole(value))
 
@@ -170,7 +163,9 @@ class OneCard(Single):
     """Loads a mesh's checkpoint into plain tensors, because a mesh of one loads nothing: see `test_mesh_of_one`."""
 
     def optimizer(self, optimizer: Any) -> Any:
-        return dist.shard_optimizer(optimizer)
+        # The `state_dict` of `shard_optimizer` would take a step here: see `test_state_dict_changes_nothing`. A job that
+        # resumes needs that step, which makes the tensors to load into.
+        return dist.shard_optimizer(optimizer) if self.job.resume_from else optimizer
 
     def save(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
         _save_shards(model, optimizer, folder)

@@ -4,11 +4,14 @@ import paddle
 
 layer = paddle.nn.Linear(2, 2)
 saved, loaded = (paddle.optimizer.Momentum(0.1, parameters=layer.parameters()) for _ in range(2))
-layer.bias.trainable = False
+layer.weight.trainable = False
 layer(paddle.ones([2])).sum().backward()
-saved.step()
+with paddle.utils.unique_name.guard():
+    saved.step()
 loaded.set_state_dict(saved.state_dict())
-layer.bias.trainable = True
+layer.weight.trainable = True
 layer(paddle.ones([2])).sum().backward()
 saved.step()
-loaded.step()
+# As in a new process, the optimizer's tensors are numbered from 0 again.
+with paddle.utils.unique_name.guard():
+    loaded.step()
