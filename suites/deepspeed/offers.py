@@ -66,8 +66,8 @@ def _declined(job: Job) -> Iterator[tuple[Trait, str]]:
         yield traits.LORA, "PEFT is not installed"
     if not installed_ops.get(kernel := "cpu_adam" if offloads(job) else "fused_adam"):
         yield options.OWN_KERNEL, f"DeepSpeed was installed without {kernel}, and takes minutes to compile it"
-    if zero_stage(job) >= 2 and replicas(job) > 1:
-        yield traits.UNUSED_ON_RANKS, "from ZeRO-2 on, ranks that use different parameters start different collectives"
+    if zero_stage(job) > 0 and replicas(job) > 1:
+        yield traits.UNUSED_ON_RANKS, "under ZeRO, ranks that use different parameters start different collectives"
     if is_pipeline(job):
         yield traits.EVALUATION_IN_WINDOW, "a pipeline's train_batch runs a whole window"
     if job.strategy == "pipeline" and job.devices == 2:
@@ -97,8 +97,6 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
         # The engine refuses these.
         yield options.UNMANAGED, options.OVERLAP
         yield options.NO_NORM, options.OFFLOAD
-        # ZeRO-1 then reduces during the backward pass, as ZeRO-2 does.
-        yield options.OVERLAP, traits.UNUSED_ON_RANKS
     if stage == 1 and job.precision == "bf16":
         # This option replaces ZeRO-1 with BF16_Optimizer, which refuses the first two and ignores the others.
         others = (options.NO_NORM, options.COALESCED, options.OVERLAP, options.SCATTERED, options.ONE_RANK_BUCKETS)
