@@ -163,7 +163,7 @@ def _zero(name: str, settings: dict[str, Any], **more: Any) -> Trait:
 #: Without ZeRO the engine reports no gradient norm in fp32, and in bf16 it has no master weights.
 STAGE_0 = _zero("zero_stage=0", {"stage": 0}, excludes=[traits.CLIPPING], precisions=["fp32"])
 STAGE_1 = _zero("zero_stage=1", {"stage": 1}, excludes=[STAGE_0])
-#: Every rank must gather the same weights in the same order.
+#: Every rank must gather the same weights in the same order. Its universal checkpoints are the deepspeed suite's.
 STAGE_3 = _zero(
     "zero_stage=3",
     {
@@ -172,7 +172,7 @@ STAGE_3 = _zero(
         "stage3_prefetch_bucket_size": 8192,
         "stage3_gather_16bit_weights_on_model_save": True,
     },
-    excludes=[STAGE_0, STAGE_1, traits.UNUSED_ON_RANKS, traits.COMPILE],
+    excludes=[STAGE_0, STAGE_1, traits.UNUSED_ON_RANKS, traits.COMPILE, MORE_DEVICES],
 )
 _ADAM = {"lr": "auto", "weight_decay": "auto", "betas": AdamW().betas, "eps": AdamW().eps, "torch_adam": True}
 DUMMY_OPTIM = Trait(

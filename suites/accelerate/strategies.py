@@ -124,7 +124,10 @@ class Fsdp2(Sharded):
         hangs = (
             "as Accelerate sets it up, FSDP 2 reduces only the gradients that a rank has, and ranks fall out of step"
         )
-        return replace(common, declined={**common.declined, traits.UNUSED_ON_RANKS: hangs})
+        # torch has no fused SGD for sharded tensors, and says so.
+        fused = replace(traits.FUSED_OPTIMIZER, needs=[traits.ADAMW])
+        offered = [fused if trait == fused else trait for trait in common.traits]
+        return replace(common, traits=offered, declined={**common.declined, traits.UNUSED_ON_RANKS: hangs})
 
     def settings(self) -> dict[str, Any]:
         if not self.job.has(options.REPLICATED):

@@ -33,11 +33,16 @@ class Zero2(DataParallel):
         crashes = (
             "ZeRO-2 fills its buckets with the gradients that a rank has, so the ranks' collectives would not match"
         )
-        return replace(
-            common,
+        # The converter to universal checkpoints knows only Adam's state, and leaves frozen tensors out.
+        growing = replace(
+            traits.MORE_DEVICES, needs=[traits.RESUME, traits.ADAMW], excludes=[traits.FROZEN, traits.LORA]
+        )
+        return Offer(
+            traits=[growing if trait == growing else trait for trait in common.traits],
             declined={**common.declined, **({traits.UNUSED_ON_RANKS: crashes} if job.devices > 1 else {})},
             # ZeRO fixes what it trains at the start. A tensor that is frozen later gets zero gradients, and decays.
             conflicts=[*common.conflicts, [traits.UNFROZEN, traits.ADAMW]],
+            suspects=[[traits.GROWING_SCALE]],
         )
 
     @staticmethod
