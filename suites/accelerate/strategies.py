@@ -64,8 +64,8 @@ class Sharded(Plain):
         DataParallel.prepare_cpu(precision, announce)
 
     def settings(self) -> dict[str, Any]:
-        plugin = {"auto_wrap_policy": "transformer_based_wrap", "transformer_cls_names_to_wrap": ["Block"]}
-        plugin |= {**self.version, **self.job.options.get("fsdp", {})}
+        policy = {"auto_wrap_policy": "transformer_based_wrap", "transformer_cls_names_to_wrap": ["Block"]}
+        plugin: dict[str, Any] = {**policy, **self.version, **self.job.options.get("fsdp", {})}
         return {**super().settings(), "fsdp_plugin": FullyShardedDataParallelPlugin(**plugin)}
 
     def weights(self) -> Weights:

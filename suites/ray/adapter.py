@@ -23,6 +23,9 @@ class RayAdapter:
     def offer(self, job: Job) -> Offer:
         offer = options.offer(job) if job.strategy == "ddp" else _accelerated(job.strategy).offer(job)
         declined = dict(offer.declined)
+        if job.strategy == "ddp" and job.precision != "fp32" and not self._cell.thorough:
+            waits = "each report waits for Ray's controller, so without --thorough only fp32 cells save mid-run"
+            declined |= {traits.SAVE_FIRST: waits, traits.SAVES: waits}
         if job.devices == 1:
             declined[traits.NEW_PROCESSES] = "on one device the check would start a second Ray instance"
         elif not (self._driver.forks or self._cell.thorough):
