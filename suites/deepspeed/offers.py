@@ -104,8 +104,12 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
     if is_pipeline(job):
         # A universal checkpoint merges tied layers only by patterns that the client has put into its checkpoint.
         yield traits.TIED, traits.MORE_DEVICES
+        # It holds none of a pipeline's buffers, and loading it warns of that.
+        yield traits.BUFFERS, traits.MORE_DEVICES
     if is_moe(job):
         yield from product([options.STAGE_0], (options.PLAIN_BACKWARD, options.COALESCED, options.NO_NORM))
+        # Without ZeRO the engine clips by the mean of the ranks' norms, which with experts is only an estimate.
+        yield options.STAGE_0, traits.CLIPPING
         yield options.STAGE_1, options.UNMANAGED, options.OVERLAP
         yield options.STAGE_1, options.FP32_ACCUMULATION, options.NO_NORM
         yield options.STAGE_1, options.FP32_ACCUMULATION, options.COALESCED
