@@ -83,6 +83,8 @@ def for_loading(job: Job) -> Offer:
         declined[loaders.STATEFUL] = _NO_LOADER_STATE
     elif not loading.StatefulDataLoader:
         declined[loaders.STATEFUL] = "torchdata does not import"
+    if job.devices > 2 and job.accelerator == "cpu":
+        declined[loaders.WORKERS] = "on CPU, workers are tried on up to two devices, as each is another process"
     if -loaders.RAGGED.change(job).samples % job.batch_size < job.devices:
         declined[loaders.DROP_LAST] = "the distributed sampler's padding fills the last batch"
     # Each worker drops a last batch of its own.

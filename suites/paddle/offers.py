@@ -50,6 +50,8 @@ def for_loading(job: Job) -> Offer:
         # Their own loader is `shard_dataloader`: see `test_shard_dataloader`.
         return Offer(traits=[])
     declined = {loaders.STATEFUL: "Paddle's loader has no state to save"}
+    if job.devices > 2 and job.accelerator == "cpu":
+        declined[loaders.WORKERS] = "on CPU, workers are tried on up to two devices, as each is another process"
     if -loaders.RAGGED.change(job).samples % job.batch_size < job.devices:
         declined[loaders.DROP_LAST] = "the distributed sampler's padding fills the last batch"
     conflicts = [

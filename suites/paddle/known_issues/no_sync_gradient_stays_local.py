@@ -1,4 +1,4 @@
-"""`DataParallel` does not average the gradient of a parameter that was used only under `no_sync`. Run: python FILE"""
+"""`DataParallel` gives the other ranks no gradient for what one rank used only under `no_sync`. Run: python FILE"""
 
 import paddle
 import paddle.distributed as dist
@@ -18,10 +18,10 @@ def compare() -> None:
     layer, x = Branching(), paddle.full([1], 1.0 + dist.get_rank())
     model = paddle.DataParallel(layer, find_unused_parameters=True)
     with model.no_sync():
-        model(x, branch=True).backward()
+        model(x, branch=dist.get_rank() == 0).backward()
     model(x, branch=False).backward()
-    gradient = layer.branch.grad.item()
-    assert gradient == 1.5, f"the gradient is {gradient}, and the mean over the ranks is 1.5"
+    gradient = layer.branch.grad
+    assert gradient is not None, f"rank {dist.get_rank()} has no gradient, and the mean over the ranks is 0.5"
 
 
 if __name__ == "__main__":
