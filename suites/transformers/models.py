@@ -36,7 +36,7 @@ class LanguageModel(Transformer):
         # Rendering a README for each save would take a fifth of the job's time.
         self._peft[0].create_or_update_model_card = lambda _: None
 
-    def forward(self, tokens: Tensor, labels: Tensor | None = None, **loss_kwargs: Any) -> Outputs:  # type: ignore[override]
+    def forward(self, tokens: Tensor, labels: Tensor | None = None, **loss_kwargs: Any) -> Outputs:
         # 4.46 looks for the name `loss_kwargs`, and earlier releases pass no count.
         return self._outputs(tokens, labels, loss_kwargs.get("num_items_in_batch"))
 

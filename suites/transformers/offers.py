@@ -53,7 +53,8 @@ def offer(job: Job, *, thorough: bool) -> Offer:
         traits=options.available(offered),
         declined=_declined(job),
         conflicts=conflicts,
-        suspects=_suspects(job),
+        # The Trainer's rule for weight decay is tried alone too, since under LoRA no bias or norm is trained.
+        suspects=[*_suspects(job), (options.FUSED_ADAMW,), (options.ADAMW,)],
     )
 
 

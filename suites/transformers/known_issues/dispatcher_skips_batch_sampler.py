@@ -9,7 +9,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 
 
-class Batches(list):
+class Batches(list[list[int]]):
     epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
