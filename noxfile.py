@@ -121,8 +121,14 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def replay(session: nox.Session) -> None:
+    """Run each bug of released-bugs.toml on the release that has it, and on one that does not."""
+    launch(session, "python", "-m", "replay")
+
+
+@nox.session
 def docs(session: nox.Session) -> None:
-    """Write the generated pages: the command reference and the support table."""
+    """Write the generated pages: the command reference, the support table and the released bugs."""
     launch(session, "python", "docs/generate.py")
 
 
@@ -140,7 +146,8 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports", "--no-cache")
-    session.run("mypy", "harness/trainmatrix", "harness/trainmatrix_kit", "noxfile.py", "docs/generate.py")
+    packages = ["harness/trainmatrix", "harness/trainmatrix_kit", "harness/replay"]
+    session.run("mypy", *packages, "noxfile.py", "docs/generate.py")
     # One at a time, since each is a top-level folder in its runtime and they use the same module names.
     for folder in [Path("harness/bench"), *sorted(suite.parent for suite in Path("suites").glob("*/suite.toml"))]:
         session.run("mypy", "--exclude", r"(^|/)test_[^/]*\.py$", str(folder))

@@ -13,6 +13,8 @@ from typing import Any
 
 import typer
 
+from replay.table import Bug, read_bugs
+from trainmatrix.base.text import plural
 from trainmatrix.cli.app import app
 from trainmatrix.config.rules import Rule
 from trainmatrix.config.settings import Settings
@@ -34,6 +36,39 @@ _GPU_ONLY = (
     "the checks under *Needs a GPU*, and the known issues marked *on CUDA*, whose causes were reproduced on CPU",
     "the limits of the checks against a GPU's rounding, and `trainmatrix selftest` there",
 )
+_REPLAYING = """\
+Each of these public bugs made training go wrong with no error. One command runs its check on CPU ranks, on a release
+that has the bug and on one that does not. Releases between the two are not run.
+
+```sh
+nox -s replay                      # every row
+nox -s replay -- deepspeed 4071    # rows with one of these words in the name, description, cell or check
+```
+
+A row's name is its package and the number in its link, as in `accelerate#4071`. Each release is one
+`trainmatrix run CELL -k CHECK --runtime venv --with PACKAGE==RELEASE`. Two run at once (`--jobs`), and their reports
+are kept under `results/replay`. Each stack is built once; another release of torch takes about 5 GB.
+
+The command exits 1 unless all of this holds:
+
+- On the bad release, the check fails with a message that matches the row's. An exception does not count. A failure that
+  the suite excuses as a known issue does.
+- On the good release, the check passes. Another part of it may have a known issue.
+- A bug with no fix fails in the same way on the locked versions, and the suite reports it as a known issue there."""
+_SAMPLING = """\
+A bug that a check was written for says little about the next one. So a model drew a sample without looking at the
+checks: for each framework, the first silent bugs in its history or in a search of its tracker that can show on CPU in a
+release of 2023 or later. Each was tried before anything was changed for it."""
+_BUG_KEYS = {
+    "`description`, `link`": "What goes wrong, and the report or the fix.",
+    "`package`, `fails`, `passes`": "The bad and the good release, in quotes. A bug with no fix has no `passes`.",
+    "`pins`": "Further requirements for both releases. `fails_pins` and `passes_pins` add to them for one.",
+    "`env`": "Variables for the cell, as for `--env`.",
+    "`cell`, `check`": "One cell, and the check in it that catches the bug.",
+    "`message`": "A regular expression that is searched for in the failure's message.",
+    "`sample`": "For a bug of the blind sample: `caught` or `missed`, at first try.",
+    "`gap`": "For a missed bug that is still not caught, in place of cell, check and message: what the suites lack.",
+}
 
 
 def _row(*cells: str) -> str:
@@ -133,6 +168,31 @@ def _remarks(suite: Suite, shims: Sequence[str]) -> Iterator[str]:
             yield from ("", f"{title}:", "", *(f"- {item}" for item in items))
 
 
+def bugs_page(bugs: Sequence[Bug]) -> Iterator[str]:
+    caught = [bug for bug in bugs if not bug.gap]
+    packages = {bug.package for bug in caught}
+    yield from (HEADER, "# Released bugs", "", _REPLAYING, "", "## Caught", "")
+    yield from (f"{plural(len(caught), 'bug')} in {plural(len(packages), 'framework')}.", "")
+    yield from (_row("bug", "package", "fails", "passes", "cell", "check"), _row(*["---"] * 6))
+    yield from (_row(*_releases(bug), f"`{bug.cell}`", f"`{bug.check}`") for bug in caught)
+    if sample := [bug for bug in bugs if bug.sample]:
+        yield from ("", "## Recall", "", _SAMPLING, "", *_recall(sample))
+    yield from ("", "## Adding a bug", "")
+    yield "Add a `[[bug]]` to [released-bugs.toml](../released-bugs.toml), replay it, and run `nox -s docs`."
+    yield from ("", _row("key", "meaning"), _row("---", "---"), *(_row(*item) for item in _BUG_KEYS.items()))
+
+
+def _releases(bug: Bug) -> tuple[str, ...]:
+    return f"[{bug.description}]({bug.link})", bug.package, bug.fails, bug.passes or "no fix"
+
+
+def _recall(sample: Sequence[Bug]) -> Iterator[str]:
+    at_first, now = sum(bug.sample == "caught" for bug in sample), sum(not bug.gap for bug in sample)
+    yield f"Of {plural(len(sample), 'bug')}, the suites caught **{at_first} at first try**. They now catch {now}."
+    yield from ("", _row("bug", "package", "fails", "passes", "first try", "now"), _row(*["---"] * 6))
+    yield from (_row(*_releases(bug), str(bug.sample), f"missed: {bug.gap}" if bug.gap else "caught") for bug in sample)
+
+
 def add_runs(runs: Sequence[Path], support: Path = SUPPORT) -> None:
     """Each run is a folder of results, or its results.json."""
     seen = json.loads(support.read_text())
@@ -168,7 +228,7 @@ def _whole_cells(path: Path) -> Record:
 
 
 def pages() -> dict[Path, str]:
-    lines = {"commands.md": commands_page(), "support.md": support_page()}
+    lines = {"commands.md": commands_page(), "support.md": support_page(), "released-bugs.md": bugs_page(read_bugs())}
     return {DOCS / name: "\n".join(page) + "\n" for name, page in lines.items()}
 
 
