@@ -1,12 +1,14 @@
 """The traits of `test_combinations` in each cell: what is declined, what does not go together, and what is known."""
 
 import importlib.util
+import inspect
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import combinations, product
 
 import options
 import schedules
+from deepspeed import checkpointing
 from deepspeed.git_version_info import installed_ops
 from strategies import is_moe, is_pipeline, offloads, replicas, zero_stage
 
@@ -68,6 +70,9 @@ def _declined(job: Job) -> Iterator[tuple[Trait, str]]:
         yield options.OWN_KERNEL, f"DeepSpeed was installed without {kernel}, and takes minutes to compile it"
     if zero_stage(job) > 0 and replicas(job) > 1:
         yield traits.UNUSED_ON_RANKS, "under ZeRO, ranks that use different parameters start different collectives"
+    if job.accelerator == "cpu" and ".Stream(" in inspect.getsource(checkpointing):
+        for trait in (options.OWN_CHECKPOINT, options.OWN_NON_REENTRANT, options.INTERVAL):
+            yield trait, "this release's activation checkpointing needs a GPU's streams"
     if is_pipeline(job):
         yield traits.EVALUATION_IN_WINDOW, "a pipeline's train_batch runs a whole window"
     if job.strategy == "pipeline" and job.devices == 2:
