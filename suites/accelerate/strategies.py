@@ -79,6 +79,14 @@ class Fsdp(Sharded):
     # Only with the original parameters can an optimizer be prepared together with its model.
     version: ClassVar = {"use_orig_params": True}
 
+    @staticmethod
+    def offer(job: Job) -> Offer:
+        common = Sharded.offer(job)
+        if job.precision != "fp16":
+            return common
+        # The sharded scaler unscales with a flag of a shape that fused Adam raises at, on the ranks with gradients.
+        return replace(common, conflicts=[*common.conflicts, [traits.FUSED_OPTIMIZER, traits.CLIPPING]])
+
     def save(self, folder: Path) -> None:
         if not self.job.has(options.SHARDED_STATE):
             self._require_whole_weights()
