@@ -148,7 +148,8 @@ STATIC_GRAPH = argument("ddp_static_graph", True, excludes=_CHANGING_GRAPH)
 DDP = (
     FIND_UNUSED,
     argument("ddp_find_unused_parameters", False, excludes=[FIND_UNUSED, *_CHANGING_GRAPH]),
-    argument("ddp_bucket_cap_mb", 0.01),
+    # The compiler refuses buckets that are smaller than its first, of 1 MB.
+    argument("ddp_bucket_cap_mb", 0.01, excludes=[traits.COMPILE, TORCH_COMPILE]),
     argument("ddp_broadcast_buffers", False),
     STATIC_GRAPH,
 )
