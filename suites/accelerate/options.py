@@ -174,6 +174,8 @@ STAGE_3 = _zero(
     },
     excludes=[STAGE_0, STAGE_1, traits.UNUSED_ON_RANKS, traits.COMPILE, MORE_DEVICES],
 )
+#: The default is a trait too. Otherwise the other stages would be in every job.
+STAGE_2 = _zero("zero_stage=2", {"stage": 2}, excludes=[STAGE_0, STAGE_1, STAGE_3])
 _ADAM = {"lr": "auto", "weight_decay": "auto", "betas": AdamW().betas, "eps": AdamW().eps, "torch_adam": True}
 DUMMY_OPTIM = Trait(
     "DummyOptim",
@@ -208,7 +210,7 @@ OFFLOAD = Trait(
     },
     excludes=[STAGE_0],
 )
-DEEPSPEED = (*LOOP, STAGE_0, STAGE_1, STAGE_3, DUMMY_OPTIM, DUMMY_SCHEDULER, OFFLOAD)
+DEEPSPEED = (*LOOP, STAGE_2, STAGE_0, STAGE_1, STAGE_3, DUMMY_OPTIM, DUMMY_SCHEDULER, OFFLOAD)
 
 
 def _of_strategy(job: Job) -> Sequence[Trait]:
