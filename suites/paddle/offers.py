@@ -40,6 +40,7 @@ def _suspects(job: Job) -> list[Collection[Trait]]:
         suspects.append((traits.GROUPS, traits.CLIPPING))
     if not job.strategy.startswith("shard"):
         suspects.append((traits.UNFROZEN, traits.RESUME))
+        suspects += [(changing, traits.FUSED_OPTIMIZER) for changing in (traits.UNFROZEN, traits.UNUSED_IN_STEP)]
     if job.strategy == "ddp" and job.devices > 1:
         suspects.append((traits.ACCUMULATION, traits.UNUSED_ON_RANKS))
     return suspects

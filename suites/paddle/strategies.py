@@ -163,8 +163,8 @@ class OneCard(Single):
     """Loads a mesh's checkpoint into plain tensors, because a mesh of one loads nothing: see `test_mesh_of_one`."""
 
     def optimizer(self, optimizer: Any) -> Any:
-        # The `state_dict` of `shard_optimizer` would take a step here: see `test_state_dict_changes_nothing`. A job that
-        # resumes needs that step, which makes the tensors to load into.
+        # The `state_dict` of `shard_optimizer` would take a step here: see `test_state_dict_changes_nothing`.
+        # A job that resumes needs that step, which makes the tensors to load into.
         return dist.shard_optimizer(optimizer) if self.job.resume_from else optimizer
 
     def save(self, model: nn.Layer, optimizer: Any, folder: Path) -> None:
