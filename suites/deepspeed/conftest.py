@@ -26,6 +26,8 @@ def trials(trials: Trials, monkeypatch: pytest.MonkeyPatch) -> Trials:
 @pytest.fixture(autouse=True)
 def _cpu_shims(cell: Cell) -> None:
     prepare_cpu(cell.precision, cell.shim)
+    if cell.strategy == "moe" and cell.accelerator == "cpu":
+        experts.gate_eagerly(cell.shim)
 
 
 @pytest.fixture(autouse=True)

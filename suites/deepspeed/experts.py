@@ -1,10 +1,13 @@
 """The workload's mixture as DeepSpeed's MoE layer, whose experts are spread over the ranks."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import options
 import torch.distributed as dist
+from deepspeed.moe import sharded_moe
 from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 from torch import Tensor, nn
@@ -71,6 +74,14 @@ def _show_only_groups(name: str) -> None:
         known.update(table)
         table.clear()
         table.update({name: known[name]} if name in known else {})
+
+
+def gate_eagerly(announce: Callable[[str], None]) -> None:
+    """A shim for CPU ranks. Some releases give the gate's helpers to torch.compile, which builds C++ for minutes."""
+    for name, function in list(vars(sharded_moe).items()):
+        if isinstance(function, FunctionType) and hasattr(function, "_torchdynamo_orig_callable"):
+            announce("the helpers of DeepSpeed's MoE gate are not compiled")
+            setattr(sharded_moe, name, inspect.unwrap(function))
 
 
 def spread(job: Job, model: Transformer) -> None:
