@@ -85,6 +85,9 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
     stage = zero_stage(job)
     # A compiled graph may go on treating a tensor as frozen. That fault is torch's, and torch's suite looks for it.
     yield traits.UNFROZEN, traits.COMPILE
+    if stage == 0 or is_moe(job):
+        # So is that of fused SGD, which raises if a tensor gets its first gradient late.
+        yield traits.UNFROZEN, traits.FUSED_OPTIMIZER
     if stage > 0 or job.precision != "fp32":
         # DeepSpeed decides at its start which tensors have masters, and gives each a gradient, if only of zeros.
         yield traits.UNFROZEN, traits.ADAMW
