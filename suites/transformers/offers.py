@@ -81,8 +81,9 @@ def _declined(job: Job) -> dict[Trait, str]:
 
 def _suspects(job: Job) -> Sets:
     """The known issues of suite.toml."""
-    if job.strategy == "fsdp-full-shard" and job.accelerator == "cpu":
-        return [(traits.ADAMW, traits.RESUME, options.FSDP1)]
+    if job.strategy == "fsdp-full-shard":
+        states = [options.SHARDED_STATE, *([traits.ADAMW] if job.accelerator == "cpu" else [])]
+        return [(state, traits.RESUME, options.FSDP1) for state in states]
     if job.strategy == "deepspeed-zero2":
         return [(traits.GROWING_SCALE,)]
     return [(traits.ACCUMULATION, options.STATIC_GRAPH)] if job.strategy == "ddp" else []
