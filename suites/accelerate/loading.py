@@ -58,7 +58,9 @@ OPTIONS = (
 def offer(job: Job) -> Offer:
     if job.strategy not in ("single", "ddp"):
         # A plugin changes only how the ranks agree on a seed, and how batches are sent.
-        return Offer(traits=[SHUFFLING, RAGGED, loaders.SECOND_SEED, DEVICE_SPECIFIC, DISPATCH])
+        # Dispatched batches need no agreement, so they would hide its lack.
+        few = [SHUFFLING, RAGGED, loaders.SECOND_SEED, DEVICE_SPECIFIC, DISPATCH]
+        return Offer(traits=few, conflicts=[[DEVICE_SPECIFIC, DISPATCH]])
     own = {loaders.WORKERS: WORKERS, loaders.PERSISTENT_WORKERS: replace(loaders.PERSISTENT_WORKERS, needs=[WORKERS])}
     declined = installed.without_package("torchdata.stateful_dataloader", STATEFUL)
     for trait, argument in ((STATEFUL, "use_stateful_dataloader"), (DATA_SEED, "data_seed")):
