@@ -27,6 +27,8 @@ class Cell(FileExchange):
     seed: int
     #: True on CUDA, and with `--thorough`: the checks then include what takes long on CPU ranks.
     thorough: bool = False
+    #: Of this strategy's cells, only those with this many devices try traits, unless they are thorough. 0 means all.
+    leading_devices: int = 0
     #: The values of the cell's further axes, such as those of `[matrix.axes]`.
     axes: Mapping[str, str] = field(default_factory=dict, compare=False)
     #: What the report will show for the current check.
@@ -50,6 +52,7 @@ class Cell(FileExchange):
             processes=int(env.get("WORLD_SIZE", 1)),
             seed=int(env.get("TRAINMATRIX_SEED", 0)),
             thorough=env.get("TRAINMATRIX_ACCELERATOR") == "cuda" or env.get("TRAINMATRIX_THOROUGH") == "1",
+            leading_devices=int(env.get("TRAINMATRIX_LEADING_DEVICES", 0)),
             scratch=Path(env.get("TRAINMATRIX_SCRATCH") or Path(tempfile.gettempdir(), shared)),
         )
 

@@ -38,12 +38,14 @@ class _Failure:
 def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) -> None:
     """Judge `job` with combinations of the offered traits, and fail the check once for each fault that is found.
 
-    Every trait is tried. A cell of two devices goes on to `jobs` jobs in all, for the sake of pairs of traits, and a
-    thorough cell further.
+    Every trait is tried. For the sake of pairs of traits, a cell that has the costly ones goes on to `jobs` jobs in
+    all, and a thorough cell further.
     """
     if repeated := [name for name, count in Counter(trait.name for trait in offer.traits).items() if count > 1]:
         raise ValueError(f"the offer lists {listed(repeated)} more than once")
     asked = [name.strip() for name in os.environ.get(ONLY_VARIABLE, "").split(";") if name.strip()]
+    if not (asked or cell.thorough or cell.leading_devices in (0, cell.devices)):
+        pytest.skip(f"the cell of {cell.leading_devices} devices tries traits; with --thorough every cell does")
     reasons = {trait: _why_not(cell, offer, trait, asked=bool(asked)) for trait in (*offer.traits, *offer.declined)}
     search = _Search(cell, job, Cover([one for one in offer.traits if not reasons[one]], offer.conflicts), judge)
     if not search.cover.traits:
@@ -52,12 +54,16 @@ def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) 
         if asked:
             search.only(asked)
         else:
-            spare = _MOST_JOBS if jobs and cell.thorough else jobs if cell.devices == 2 else 0
+            spare = _MOST_JOBS if jobs and cell.thorough else jobs if _has_time(cell) else 0
             search.everything(offer, spare)
     except _InterruptedError:
         pass
     search.record({trait.name: why for trait, why in reasons.items() if why and _means_something(cell, trait)})
     search.report()
+
+
+def _has_time(cell: Cell) -> bool:
+    return cell.thorough or (cell.precision == "fp32" and cell.devices <= 2)
 
 
 def _means_something(cell: Cell, trait: Trait) -> bool:
@@ -73,7 +79,7 @@ def _why_not(cell: Cell, offer: Offer, trait: Trait, *, asked: bool) -> str | No
         return "the cell has one device"
     if trait in (NEW_PROCESSES, MORE_DEVICES) and not cell.shares_devices:
         return "the GPUs are in EXCLUSIVE_PROCESS mode"
-    if trait.costly and not (asked or cell.thorough or (cell.precision == "fp32" and cell.devices <= 2)):
+    if trait.costly and not (asked or _has_time(cell)):
         return "it is slow, so without --thorough only fp32 cells of up to two devices have it"
     lacking = [other.name for other in trait.needs if _why_not(cell, offer, other, asked=asked)]
     return f"it needs {listed(lacking)}" if lacking else None
@@ -102,9 +108,24 @@ class _Search:
 
     def everything(self, offer: Offer, spare_jobs: int) -> None:
         cover = self.cover
-        for suspect in offer.suspects:
-            if set(suspect) <= set(cover.traits) and cover.allows(known := cover.closed(cover.of(suspect))):
-                self._try(known)
+        suspects = [cover.closed(cover.of(group)) for group in offer.suspects if set(group) <= set(cover.traits)]
+        confirmed = []
+        for suspect in suspects:
+            if cover.allows(suspect) and self._fails(suspect):
+                cover.forbid(suspect)
+                confirmed.append(suspect)
+        try:
+            self._cover(spare_jobs)
+            # By now their parts have passed in other jobs, so shrinking them seldom takes one.
+            while confirmed:
+                self._shrink(confirmed[0], self._fails_unless_part_of_a_pass)
+                del confirmed[0]
+        finally:
+            for suspect in confirmed:
+                self._find(suspect, "with", self._failure(suspect))
+
+    def _cover(self, spare_jobs: int) -> None:
+        cover = self.cover
         while chosen := cover.for_untried():
             spare_jobs -= self._try(chosen)
         while spare_jobs > 0 and (chosen := cover.for_pairs()):
@@ -114,16 +135,26 @@ class _Search:
         """Returns whether it passed."""
         if not self._fails(chosen):
             return True
-        smallest = self.cover.shrink(chosen, self._fails)
-        self.cover.forbid(smallest)
-        failure = self._tried[smallest]
-        assert failure is not None
-        self._find(smallest, "only with" if smallest else "even with", failure)
-        if len(self._findings) == _MOST_FINDINGS:
+        self._shrink(chosen, self._fails)
+        if len(self._findings) >= _MOST_FINDINGS:
             stopped = f"the search stopped after {_MOST_FINDINGS} faults, so there may be more"
             self._findings["and more"] = _Failure([stopped], raised=True, notes={})
             raise _InterruptedError
         return False
+
+    def _shrink(self, chosen: Combination, fails: Callable[[Combination], bool]) -> None:
+        smallest = self.cover.shrink(chosen, fails)
+        self.cover.forbid(smallest)
+        self._find(smallest, "only with" if smallest else "even with", self._failure(smallest))
+
+    def _failure(self, chosen: Combination) -> _Failure:
+        failure = self._tried[chosen]
+        assert failure is not None
+        return failure
+
+    def _fails_unless_part_of_a_pass(self, chosen: Combination) -> bool:
+        passes = (other for other, failure in self._tried.items() if not failure)
+        return (chosen in self._tried or not any(chosen <= other for other in passes)) and self._fails(chosen)
 
     def _find(self, chosen: Combination, how: str, failure: _Failure) -> None:
         names = self._names(chosen)

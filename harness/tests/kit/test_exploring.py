@@ -101,7 +101,19 @@ def test_a_costly_trait_is_in_one_job_and_the_report_says_where_it_is_in_none():
 def test_a_suspect_saves_the_search_and_is_still_shrunk():
     found = Explored(None, Offer(traits=LETTERS, suspects=[(D, E)]), lambda names: "e" in names, devices=4)
     assert found.messages == ["fails only with e: it is wrong"]
-    assert [names for names in found.sets if "e" in names] == [{"d", "e"}, {"e"}]
+    assert found.sets[0] == {"d", "e"}
+
+
+def test_a_suspect_that_is_the_smallest_set_costs_one_job():
+    found = Explored(None, Offer(traits=LETTERS, suspects=[(D, E)]), lambda names: {"d", "e"} <= names, devices=4)
+    assert found.messages == ["fails only with d and e: it is wrong"]
+    assert found.sets == [{"d", "e"}, set("abcdf"), set("abcef")]
+
+
+def test_only_the_leading_device_count_tries_traits_unless_the_run_is_thorough():
+    with pytest.raises(pytest.skip.Exception, match="the cell of 2 devices tries traits"):
+        Explored(None, Offer(traits=LETTERS), devices=4, leading_devices=2)
+    assert Explored(None, Offer(traits=LETTERS), devices=4, leading_devices=2, thorough=True).jobs
 
 
 def test_an_error_on_every_rank_is_shrunk_and_comes_after_wrong_results():
@@ -127,7 +139,7 @@ def test_the_variable_chooses_one_job(monkeypatch):
 
 def test_options_are_merged_and_never_shared_with_their_trait():
     first, second = Trait("one", options={"zero": {"a": 1}}), Trait("two", options={"zero": {"b": 2}, "c": 3})
-    [job] = Explored(None, Offer(traits=[first, second]), devices=1).jobs
+    [job] = Explored(None, Offer(traits=[first, second]), devices=4).jobs
     assert job.options == {"zero": {"a": 1, "b": 2}, "c": 3}
     job.options["zero"].clear()
     assert first.options == {"zero": {"a": 1}}

@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -183,6 +184,15 @@ class Suite(SuiteFile):
         further = itertools.product(*([(axis, value) for value in values] for axis, values in matrix.axes.items()))
         points = itertools.product(matrix.strategy, list(further), matrix.precision, matrix.devices)
         return (CellName(self.name, strategy, precision, count, axes) for strategy, axes, precision, count in points)
+
+    def leading_devices(self, cell: CellName, accelerator: str) -> int:
+        """The fewest devices, and if possible more than one, on which the rules allow the cell's other values."""
+
+        def allowed(devices: int) -> bool:
+            sibling = replace(cell, devices=devices)
+            return not any(rule.unsupported and rule.holds(sibling, accelerator) for rule in self.rules)
+
+        return min(filter(allowed, self.matrix.devices), key=lambda count: (count == 1, count), default=cell.devices)
 
     def env_on(self, accelerator: str) -> dict[str, str]:
         return {**self.env.get("", {}), **self.env.get(accelerator, {})}

@@ -46,6 +46,7 @@ class Run(TypedDict):
     gpus: list[str]  # UUIDs, which become the cell's CUDA_VISIBLE_DEVICES
     seed: int
     thorough: bool
+    leading_devices: int
     timeout: float
     keyword: str | None
     own_settings: bool  # whether the suite's folder has settings for pytest to find

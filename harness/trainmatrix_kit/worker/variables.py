@@ -33,5 +33,6 @@ def cell_variables(run: Run, scratch: Path) -> dict[str, str]:
         "TRAINMATRIX_ACCELERATOR": run["accelerator"],
         "TRAINMATRIX_SEED": str(run["seed"]),
         "TRAINMATRIX_THOROUGH": str(int(run["thorough"])),
+        "TRAINMATRIX_LEADING_DEVICES": str(run["leading_devices"]),
         "TRAINMATRIX_SCRATCH": str(scratch),
     }
