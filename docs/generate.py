@@ -5,6 +5,7 @@ run stay as they are. The support table is drawn from that file.
 """
 
 import json
+import posixpath
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -153,7 +154,8 @@ def _remarks(suite: Suite, shims: Sequence[str]) -> Iterator[str]:
 
     def issue(rule: Rule) -> str:
         versions = ", ".join(f"`{version}`" for version in rule.versions) or "all versions"
-        reproducer = f" [Reproducer](../suites/{suite.name}/{rule.reproducer})." if rule.reproducer else ""
+        path = posixpath.normpath(f"../suites/{suite.name}/{rule.reproducer}")
+        reproducer = f" [Reproducer]({path})." if rule.reproducer else ""
         return f"{where(rule)}, with {versions}: {str(rule.known_issue).rstrip('.')}.{reproducer}"
 
     on_cpu = [rule for rule in suite.rules if not rule.accelerators or "cpu" in rule.accelerators]

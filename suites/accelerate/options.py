@@ -232,6 +232,8 @@ def _suspects(job: Job) -> list[Collection[Trait]]:
     if job.strategy == "fsdp" and job.accelerator == "cpu":
         # The first is healthy, and would never be tried after the second has failed.
         suspects += [[traits.ADAMW, traits.RESUME, SHARDED_STATE], [traits.ADAMW, traits.RESUME]]
+    if job.strategy == "fsdp":
+        suspects.append([traits.OVERFLOW, traits.FUSED_OPTIMIZER])
     if job.strategy == "fsdp2":
         suspects.append([traits.ADAMW, traits.SAVE_FIRST])
     return suspects
