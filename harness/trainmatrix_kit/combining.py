@@ -21,6 +21,8 @@ class Cover:
         self._needs = [self.of(_with_needs(trait)) for trait in traits]
         excluded = [(trait, other) for trait in traits for other in trait.excludes]
         self._forbidden = [self.of(group) for group in (*conflicts, *excluded) if set(group) <= set(traits)]
+        #: How many sets the offer keeps out.
+        self.conflicts = len(set(self._forbidden))
         self._untried = set(everything)
         self._not_with = [set(everything) - self._needs[one] for one in everything]
         self._not_without = [set(everything) - self._needs[one] for one in everything]

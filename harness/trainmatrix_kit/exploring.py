@@ -203,6 +203,7 @@ class _Search:
             "traits that passed": [name for one, name in enumerate(names) if one not in cover.untried],
             "traits that never passed": [names[one] for one in sorted(cover.untried)],
             "traits not tried": [f"{name}: {reason}" for name, reason in not_offered.items()],
+            "sets that the adapter keeps out": cover.conflicts,
             "pairs that passed together": "{} of {}".format(*cover.pairs),
             "largest share of a limit that passed": measure and round(measure["error"] / measure["limit"], 2),
         }

@@ -106,6 +106,18 @@ def test_a_known_issue_in_one_combination_does_not_hide_another_fault(project):
     assert known["evidence"]["traits that never passed"] == ["frozen weights"]
 
 
+def test_the_cell_with_the_fewest_devices_above_one_that_the_rules_allow_tries_the_traits(project):
+    with (project.folder / "suites/toy/suite.toml").open("a") as suite:
+        suite.write('[[rule]]\ncells = "*/*/bf16/2"\nunsupported = "never"\n')
+    with (project.folder / "suites/toy/toy.py").open("a") as toy:
+        toy.write(f"import os\nfrom dataclasses import replace\n{OFFER}")
+    words = ["toy/ddp/fp32/1", "toy/ddp/bf16/1", "-k", "test_combinations", "--env", "TOY=healthy"]
+    project.run(*words)
+    messages = [cell["checks"][0]["message"].split(" devices")[0] for cell in project.cells().values()]
+    assert messages == ["the cell of 2", "the cell of 4"]
+    assert project.run(*words, "--thorough").returncode == 0
+
+
 @pytest.mark.parametrize(
     ("ignored", "message"),
     [

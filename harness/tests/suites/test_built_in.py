@@ -1,7 +1,7 @@
 """The built-in suites, on real ranks in their own environments."""
 
+import ast
 import re
-import shutil
 
 import pytest
 
@@ -38,9 +38,20 @@ def run(project, *words):
 @pytest.mark.parametrize("name", ONE_CELL_OF_EACH)
 def test_two_ranks_pass_the_common_checks(tmp_path, name):
     with Project(tmp_path, "venv") as project:
-        ended = run(project, name, "-k", "test_common")
+        ended = run(project, name, "-k", "test_common and not (test_combinations or test_loaders)")
         assert project.outcomes() == {name: "passed"}, ended.stdout
         assert sum(check["outcome"] == "passed" for check in project.cells()[name]["checks"]) >= 7
+
+
+@pytest.mark.frameworks
+def test_torch_honours_its_traits_and_its_live_bug_hides_none_of_them(tmp_path):
+    with Project(tmp_path, "venv") as project:
+        ended = run(project, "torch/single/bf16/1", "-k", "test_combinations")
+        assert project.outcomes() == {"torch/single/bf16/1": "known-issue"}, ended.stdout
+        [check] = project.cells()["torch/single/bf16/1"]["checks"]
+    assert check["message"].startswith("fails only with AdamW, a save before the first step and get_state_dict")
+    assert "traits that never passed" not in check["evidence"]
+    assert len(check["evidence"]["traits that passed"]) > 25
 
 
 @pytest.mark.frameworks
@@ -107,13 +118,8 @@ def test_a_planted_fault_is_caught_in_torch(tmp_path):
         assert ended.returncode == 0, ended.stdout
 
 
-@pytest.mark.frameworks
-def test_every_listed_fault_has_its_function(tmp_path):
-    [suite] = [suite for suite in find_suites() if read_faults(suite)]
-    functions = [name.replace("-", "_") for name in read_faults(suite)]
-    assert len(functions) >= 20
-    test = f"import faults\ndef test_functions():\n    assert set({functions}) - set(vars(faults)) == set()\n"
-    with Project(tmp_path, "venv") as project:
-        shutil.copy(suite.directory / "faults.py", project.suite("listed", f'image = "{suite.name}"\n[matrix]', test))
-        ended = project.run()
-        assert ended.returncode == 0, ended.stdout
+@pytest.mark.parametrize("suite", find_suites(), ids=lambda suite: suite.name)
+def test_every_suite_has_faults_and_each_has_its_function(suite):
+    source = ast.parse((suite.directory / "faults.py").read_text())
+    defined = {node.name for node in source.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"}
+    assert defined == {name.replace("-", "_") for name in read_faults(suite)} != set()

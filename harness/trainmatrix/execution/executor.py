@@ -72,7 +72,7 @@ def run_request(
         gpus=list(gpus),
         seed=settings.seed,
         thorough=settings.thorough,
-        leading_devices=suite.leading_devices(planned.cell, plan.hardware.accelerator),
+        leading_devices=0 if planned.leads else suite.leading_devices(planned.cell, plan.hardware.accelerator),
         timeout=planned.timeout,
         keyword=planned.keyword or settings.keyword,
         own_settings=settings_file(suite.directory) is not None,

@@ -36,6 +36,8 @@ class PlannedCell:
     env: Mapping[str, str] = field(default_factory=dict)
     # In place of the run's -k.
     keyword: str | None = None
+    # If true, it tries traits whatever its number of devices.
+    leads: bool = False
 
     @property
     def id(self) -> str:

@@ -99,7 +99,8 @@ def left_out(plantings: Sequence[Planting]) -> dict[str, list[str]]:
 def _planted(planned: PlannedCell, name: str, fault: Fault, all_checks: bool) -> PlannedCell:
     keyword = None if all_checks else " or ".join(fault.checks)
     env = {**planned.env, FAULT_VARIABLE: name}
-    return replace(planned, cell=planned.cell.with_axis(FAULT, name), env=env, keyword=keyword, known_issues=())
+    cell = planned.cell.with_axis(FAULT, name)
+    return replace(planned, cell=cell, env=env, keyword=keyword, known_issues=(), leads=True)
 
 
 def with_controls(plan: Plan, plantings: Sequence[Planting]) -> Plan:
@@ -109,7 +110,7 @@ def with_controls(plan: Plan, plantings: Sequence[Planting]) -> Plan:
         keywords.setdefault(planting.control, set()).add(planting.planned.keyword)
     healthy = plan.only(lambda planned: planned.id in keywords)
     controls = [
-        replace(planned, keyword=" or ".join(sorted(filter(None, keywords[planned.id]))) or None)
+        replace(planned, keyword=" or ".join(sorted(filter(None, keywords[planned.id]))) or None, leads=True)
         for planned in healthy.cells
     ]
     return replace(healthy, cells=(*controls, *(planting.planned for planting in plantings)))
