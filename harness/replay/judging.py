@@ -84,4 +84,5 @@ def _raised(part: Check) -> bool:
 
 
 def _shows(bug: Bug, part: Check) -> bool:
-    return not _raised(part) and bool(re.search(str(bug.message), part.message))
+    raised = _raised(part) or part.message.startswith("raises ")
+    return not raised and bool(re.search(str(bug.message), part.message))

@@ -33,6 +33,8 @@ class Run:
         checks = " or ".join(dict.fromkeys(str(claim.bug.check) for claim in self.claims))
         return [
             *("run", str(first.bug.cell), "-k", checks, "--runtime", "venv", "--accelerator", "cpu"),
+            # An old release may have many faults, and the search shrinks each.
+            *("--timeout", "1200"),
             *(word for pin in first.pins for word in ("--with", pin)),
             *(word for name, value in first.bug.env.items() for word in ("--env", f"{name}={value}")),
         ]
