@@ -57,12 +57,13 @@ AUTOMATIC_NAMING = Trait("automatic_checkpoint_naming", needs=[SAVES])
 TWICE = Trait("preparing twice", options={"prepare": "twice"})
 #: FSDP 2 refuses it.
 MODEL_FIRST = Trait("preparing the model first", options={"prepare": "model first"}, excludes=[TWICE])
+KEPT_GRADIENTS = _argument("zero_grad", "set_to_none", False)
 NATIVE = (
     *LOOP,
     NO_SYNC,
     AUTOMATIC_NAMING,
     TWICE,
-    _argument("zero_grad", "set_to_none", False),
+    KEPT_GRADIENTS,
     Trait("accelerator.autocast", options={"autocast": True}, precisions=["bf16", "fp16"]),
 )
 UNSHARDED = (
@@ -230,13 +231,21 @@ def _suspects(job: Job) -> list[Collection[Trait]]:
     if job.strategy == "ddp" and job.devices > 1:
         suspects += [[STATIC_GRAPH, ACCUMULATION], _SKIPS_TOO_FEW]
     if job.strategy == "fsdp" and job.accelerator == "cpu":
-        # The first is healthy, and would never be tried after the second has failed.
-        suspects += [[traits.ADAMW, traits.RESUME, SHARDED_STATE], [traits.ADAMW, traits.RESUME]]
+        suspects.append([traits.ADAMW, traits.RESUME])
     if job.strategy == "fsdp":
-        suspects.append([traits.OVERFLOW, traits.FUSED_OPTIMIZER])
+        suspects += [[traits.RESUME, SHARDED_STATE], [traits.OVERFLOW, traits.FUSED_OPTIMIZER]]
     if job.strategy == "fsdp2":
         suspects.append([traits.ADAMW, traits.SAVE_FIRST])
     return suspects
+
+
+def _conflicts(job: Job) -> list[Collection[Trait]]:
+    # The loader's known issue is the same under every strategy, so only `ddp` spends jobs on it.
+    conflicts: list[Collection[Trait]] = [] if job.strategy in ("single", "ddp") else [_SKIPS_TOO_FEW]
+    if job.strategy == "fsdp":
+        # Compiling raises on some ranks while FSDP holds sharded gradients, which the lightning suite shows.
+        conflicts += [(traits.COMPILE, SYNC_EACH_BATCH), (traits.COMPILE, KEPT_GRADIENTS)]
+    return conflicts
 
 
 def added_to(common: Offer, job: Job) -> Offer:
@@ -245,7 +254,6 @@ def added_to(common: Offer, job: Job) -> Offer:
     return Offer(
         traits=(*common.traits, traits.LORA, *own),
         declined=declined,
-        # The loader's known issue is the same under every strategy, so only `ddp` spends jobs on it.
-        conflicts=(*common.conflicts, *([_SKIPS_TOO_FEW] if job.strategy not in ("single", "ddp") else [])),
+        conflicts=(*common.conflicts, *_conflicts(job)),
         suspects=(*common.suspects, *_suspects(job)),
     )

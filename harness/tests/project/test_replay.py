@@ -84,6 +84,7 @@ def holding(*checks, outcome="failed"):
         ([failed("KeyError: 'x'", "known")], []),
         ([failed(f"rank 1: RuntimeError: {THE_BUG}")], []),
         ([failed(f"AssertionError: {THE_BUG}")], []),
+        ([failed(f"raises only with buffers: ValueError: {THE_BUG}")], []),
         ([failed(THE_BUG, outcome="error")], []),
         ([failed(THE_BUG, outcome="skipped")], []),
         ([], []),
@@ -154,7 +155,7 @@ def test_claims_on_one_stack_share_a_run(tmp_path):
     stack = {"pins": "torch==2.8", "env": {"A": 1}}
     live = bug(link="https://example.org/pull/8", fails="1.1", passes=None, check="test_order", **stack)
     grouped = runs.group([*claims(bug(fails_pins="numpy<2", **stack)), *claims(live)], tmp_path)
-    common = "--runtime venv --accelerator cpu"
+    common = "--runtime venv --accelerator cpu --timeout 1200"
     assert [" ".join(run.arguments()) for run in grouped] == [
         f"run {CELL} -k test_sum {common} --with lib==1.0 --with numpy<2 --with torch==2.8 --env A=1",
         f"run {CELL} -k test_sum or test_order {common} --with lib==1.1 --with torch==2.8 --env A=1",

@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 fsdp1_sharded_optimizer_is_lost.py FOLDER
 
 Accelerate loads only the keys that the optimizer's state already has, and before its first step it has none.
-These are the calls that the Trainer makes to save and to resume.
+These are the calls that `save_state`, `load_state` and the Trainer make.
 """
 
 import sys
