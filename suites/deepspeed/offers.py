@@ -137,12 +137,17 @@ def _known_issues(job: Job) -> Iterator[tuple[Collection[Trait], bool]]:
         yield [traits.ADAMW], True
     if strategy == "pipeline":
         yield [traits.RESUME if precision == "bf16" else traits.CLIPPING], True
+    if strategy == "pipeline-zero1" and precision == "fp16":
+        yield [traits.TIED, options.FP32_ACCUMULATION], True
     if stage > 0:
         yield [traits.FROZEN, traits.MORE_DEVICES], strategy == "zero1"
         yield [options.ONE_BACKWARD, options.PLAIN_BACKWARD], strategy == "zero2" and precision == "bf16"
     if stage == 1:
         yield [traits.FROZEN, options.TO_FP32], precision == "bf16"
         yield [traits.LORA, options.TO_FP32], False
+        yield [traits.ACCUMULATION, options.UNUSED_ON_ALL, options.OVERLAP], strategy == "zero1"
+    if is_moe(job):
+        yield [options.STAGE_1, traits.ACCUMULATION, options.UNUSED_ON_ALL, options.OVERLAP], False
     if stage == 3:
         yield [traits.GROUPS, traits.MORE_DEVICES], strategy == "zero3-offload"
     for function in (options.OWN_CHECKPOINT, options.OWN_NON_REENTRANT):

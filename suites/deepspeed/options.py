@@ -133,7 +133,7 @@ UNMANAGED = _config(
 LOOPS = (NO_SYNC, COALESCED, ONE_BACKWARD, BOUNDARY, UNMANAGED)
 PLAIN_BACKWARD = Trait("loss.backward()")
 OWN_DIVISION = Trait("scale_wrt_gas=False", needs=[ACCUMULATION], excludes=[PLAIN_BACKWARD])
-#: These three read every value and write it back.
+#: These three read values and write them back.
 GRADIENT_ACCESS = Trait("safe_set_full_grad", excludes=[UNMANAGED])
 MASTER_ACCESS = Trait("safe_set_full_fp32_param")
 STATE_ACCESS = Trait("safe_set_full_optimizer_state")

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from batches import MicroBatch, weighted_loss
 from deepspeed import utils
-from strategies import is_pipeline
+from strategies import is_pipeline, zero_stage
 from torch import Tensor
 
 from trainmatrix_kit.frameworks.deepspeed_engine import Engine
@@ -57,7 +57,7 @@ def _loop(engine: Engine, job: Job, window: list[MicroBatch], before: Callable[[
     if job.has(options.ONE_BACKWARD):
         _backward(engine, job, total, len(window))
     if job.has(options.GRADIENT_ACCESS):
-        for parameter in _trained(engine):
+        for parameter in _writable(engine, job):
             if (gradient := utils.safe_get_full_grad(parameter)) is not None:
                 utils.safe_set_full_grad(parameter, gradient)
     engine.step()
@@ -77,14 +77,16 @@ def _backward(engine: Engine, job: Job, loss: Tensor, micro_batches: int) -> Non
         engine.backward(loss, scale_wrt_gas=not job.has(options.OWN_DIVISION))
 
 
-def _trained(engine: Engine) -> list[Tensor]:
-    return [parameter for parameter in engine.module.parameters() if parameter.requires_grad]
+def _writable(engine: Engine, job: Job) -> list[Tensor]:
+    """ZeRO-3's setters raise on only some ranks if a shard is padded. `test_writes_padded_shards` shows it."""
+    trained = [parameter for parameter in engine.module.parameters() if parameter.requires_grad]
+    return [parameter for parameter in trained if zero_stage(job) < 3 or parameter.ds_numel % job.devices == 0]
 
 
 def _rewrite_state(engine: Engine, job: Job) -> None:
     """Only some tensors, since each read is a collective."""
     key = "exp_avg" if isinstance(job.optimizer, AdamW) else "momentum_buffer"
-    for parameter in _trained(engine)[::5]:
+    for parameter in _writable(engine, job)[::5]:
         if job.has(options.MASTER_ACCESS):
             utils.safe_set_full_fp32_param(parameter, utils.safe_get_full_fp32_param(parameter))
         if job.has(options.STATE_ACCESS):

@@ -4,7 +4,7 @@ import options
 import pytest
 import torch.distributed as dist
 from batches import windows
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, safe_set_full_fp32_param
 from engines import engine_for, join_ranks
 from steps import take_step
 
@@ -49,6 +49,23 @@ def test_reads_masters_in_round_robin(trials):
     parameters = list(engine_for(job, Transformer(job)).module.parameters())
     wrong = sum(not safe_get_full_fp32_param(parameter).equal(parameter) for parameter in parameters)
     assert not wrong, f"safe_get_full_fp32_param returns other values for {wrong} of {len(parameters)} parameters"
+
+
+@pytest.mark.cells("*/zero3/fp32/2")
+def test_writes_padded_shards(trials):
+    """`safe_set_full_fp32_param` sets a parameter whose size the number of ranks does not divide."""
+    job = trials.job()
+    join_ranks(job.accelerator)
+    engine = engine_for(job, Transformer(job))
+    parameter = next(one for one in engine.module.parameters() if one.ds_numel % job.devices)
+    value, raised, errors = safe_get_full_fp32_param(parameter) + 1, None, [None] * job.devices
+    try:
+        safe_set_full_fp32_param(parameter, value)
+    except RuntimeError as error:
+        raised = f"safe_set_full_fp32_param raises on rank {dist.get_rank()}: {error}"
+    dist.all_gather_object(errors, raised)
+    assert not any(errors), "\n".join(filter(None, errors))
+    assert safe_get_full_fp32_param(parameter).equal(value), "the parameter does not have the value that was set"
 
 
 @pytest.mark.cells("*/pipeline*/fp32/2")

@@ -1,0 +1,37 @@
+"""Under ZeRO-1 with `overlap_comm`, a gradient is never reduced if a step's last micro-batch does not add to it.
+
+Only the hooks of the last backward pass reduce, so the parameter's owner steps with its own gradient alone.
+Run with `torchrun --nproc-per-node 2 overlap_skips_early_gradients.py`; on a CPU, set DS_ACCELERATOR=cpu.
+"""
+
+import deepspeed
+import torch
+
+
+class Branches(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.zeros(4) for _ in range(2))
+
+    def forward(self, factor, branch):
+        return factor * self.weights[branch].sum()
+
+
+def first_branch_after_a_step(overlap):
+    model = Branches()
+    config = {
+        "train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": 100, "overlap_comm": overlap},
+        "zero_allow_untested_optimizer": True,
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=1.0), config=config)
+    for branch in range(2):
+        engine.backward(engine(2.0 + 4.0 * engine.global_rank, branch))
+        engine.step()
+    return model.weights[0][0].item()
+
+
+plain, overlapped = first_branch_after_a_step(False), first_branch_after_a_step(True)
+assert overlapped == plain, f"the weight is {plain} without overlap_comm, and {overlapped} with it"
