@@ -145,9 +145,14 @@ def _known_issues(job: Job) -> Iterator[tuple[Collection[Trait], bool]]:
     if stage == 1:
         yield [traits.FROZEN, options.TO_FP32], precision == "bf16"
         yield [traits.LORA, options.TO_FP32], False
-        yield [traits.ACCUMULATION, options.UNUSED_ON_ALL, options.OVERLAP], strategy == "zero1"
-    if is_moe(job):
-        yield [options.STAGE_1, traits.ACCUMULATION, options.UNUSED_ON_ALL, options.OVERLAP], False
+    if stage == 1 or is_moe(job):
+        stage_1 = [options.STAGE_1] if is_moe(job) else []
+        yield [*stage_1, traits.ACCUMULATION, options.UNUSED_ON_ALL, options.OVERLAP], strategy == "zero1"
+        if precision == "bf16":
+            # Each of these completes a gradient before the backward pass has reached the output of every forward.
+            for early in (options.TORCH_REENTRANT, options.OWN_CHECKPOINT, options.UNUSED_ON_ALL):
+                shown = strategy == "zero1" and early == options.TORCH_REENTRANT
+                yield [*stage_1, options.ONE_BACKWARD, options.FP32_ACCUMULATION, early], shown
     if stage == 3:
         yield [traits.GROUPS, traits.MORE_DEVICES], strategy == "zero3-offload"
     for function in (options.OWN_CHECKPOINT, options.OWN_NON_REENTRANT):
