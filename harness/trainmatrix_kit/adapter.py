@@ -103,8 +103,9 @@ class Adapter(Protocol):
     `launch = "single"` it starts `job.devices` workers itself and returns a list of their results, by rank.
 
     More methods are optional. Without `layout(job) -> Layout` the claim is data parallelism. Without
-    `read(job) -> Reading` the check `test_data` skips, and without `offer(job) -> Offer` `test_combinations` and
-    `test_wide` do. `test_loaders` needs `loader_offer(job) -> Offer` and `load(job) -> Loaded`.
+    `read(job) -> Reading` the check `test_data` skips, and without `offer(job) -> Offer` `test_combinations`,
+    `test_recomputation` and `test_wide` do. `test_loaders` needs `loader_offer(job) -> Offer` and
+    `load(job) -> Loaded`.
     """
 
     def train(self, job: Job) -> Trained | list[Trained]: ...

@@ -8,7 +8,7 @@ import pytest
 from trainmatrix_kit import traits
 from trainmatrix_kit.exploring import explore
 from trainmatrix_kit.job import AdamW, Job
-from trainmatrix_kit.judges import arithmetic, combined, effect, identity, loaders, loading, scaling
+from trainmatrix_kit.judges import arithmetic, combined, effect, identity, loaders, loading, recomputation, scaling
 from trainmatrix_kit.trials import Trials
 from trainmatrix_kit.workloads.reference import reference
 
@@ -24,6 +24,7 @@ __all__ = [  # noqa: RUF022
     "test_data",
     "test_overflow",
     "test_combinations",
+    "test_recomputation",
     "test_loaders",
     "test_wide",
 ]
@@ -136,6 +137,18 @@ def test_combinations(trials: Trials) -> None:
     job = trials.job(samples=48)
     offer = _offer(trials, job).without(traits.WIDE)
     explore(trials.cell, job, offer, partial(combined.against_traits, trials), jobs=5)
+
+
+def test_recomputation(trials: Trials) -> None:
+    """With dropout, each way to checkpoint activations gives the updates of a job that keeps them."""
+    job = trials.job(steps=1, dropout=0.1)
+    offer = _offer(trials, job)
+    if trials.cell.precision != "fp32" and not trials.cell.thorough:
+        pytest.skip("recomputation is checked in fp32; --thorough checks it in every precision")
+    ways = [trait for trait in offer.traits if trait.recomputes]
+    # Each is tried alone, since one would take the place of another.
+    alone = replace(offer.only(*(needed for way in ways for needed in way.with_needs())), suspects=list(zip(ways)))
+    explore(trials.cell, job, alone, partial(recomputation.against_kept, trials, job))
 
 
 def test_loaders(trials: Trials) -> None:

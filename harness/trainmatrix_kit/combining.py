@@ -18,7 +18,7 @@ class Cover:
         """What a trait needs must be among `traits`."""
         self.traits = traits
         everything = range(len(traits))
-        self._needs = [self.of(_with_needs(trait)) for trait in traits]
+        self._needs = [self.of(trait.with_needs()) for trait in traits]
         excluded = [(trait, other) for trait in traits for other in trait.excludes]
         self._forbidden = [self.of(group) for group in (*conflicts, *excluded) if set(group) <= set(traits)]
         #: How many sets the offer keeps out.
@@ -114,7 +114,3 @@ class Cover:
         ) is not None:
             needed = smaller
         return needed
-
-
-def _with_needs(trait: Trait) -> set[Trait]:
-    return {trait}.union(*map(_with_needs, trait.needs))

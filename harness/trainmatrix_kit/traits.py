@@ -34,6 +34,11 @@ class Trait:
     observable: bool = field(default=False, compare=False, repr=False)
     #: If true it takes seconds. One job has it, and on CPU only in fp32 on up to two devices, unless `--thorough`.
     costly: bool = field(default=False, compare=False, repr=False)
+    #: If true it is a way to checkpoint activations, which `test_recomputation` also tries with dropout.
+    recomputes: bool = field(default=False, compare=False, repr=False)
+
+    def with_needs(self) -> set["Trait"]:
+        return {self}.union(*(other.with_needs() for other in self.needs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +138,8 @@ BUFFERS = Trait("buffers", _model(buffers=True))
 MODELS = (TIED, FROZEN, UNFROZEN, UNUSED_ON_RANKS, UNUSED_IN_STEP, CALLED_TWICE, BUFFERS)
 #: `pytorch.Transformer` needs PEFT for it.
 LORA = Trait("LoRA", _model(lora_rank=4), excludes=[GROUPS, OVERFLOW, FROZEN, UNFROZEN, UNUSED_ON_RANKS])
+#: No matrix then divides among two or four ranks, so flat shards are padded in the middle of a layer.
+ODD_SIZES = Trait("odd sizes", _model(width=33, heads=3, hidden=71))
 
 # Events
 
@@ -156,9 +163,11 @@ RESUMING = (RESUME, NEW_PROCESSES, MORE_DEVICES)
 
 FUSED_ATTENTION = Trait("scaled_dot_product_attention")
 FUSED_OPTIMIZER = Trait("a fused optimizer")
-CHECKPOINTING = Trait("activation checkpointing", observable=True)
+CHECKPOINTING = Trait("activation checkpointing", observable=True, recomputes=True)
 COMPILE = Trait("torch.compile", observable=True, costly=True)
 KERNELS = (FUSED_ATTENTION, FUSED_OPTIMIZER, CHECKPOINTING, COMPILE)
+#: Padding that is read before it is written then spoils the result every time. See `pytorch.memory_for`.
+DIRTY_MEMORY = Trait("NaN in uninitialized memory")
 
 
 def _widen(job: Job) -> Job:
@@ -170,5 +179,5 @@ def _widen(job: Job) -> Job:
 #: `test_wide` trains it: 8.5 million parameters, which fill three of DDP's buckets, in heads of 64.
 WIDE = Trait("the wide workload", _widen)
 
-#: Every trait above but LoRA. A later release puts new traits elsewhere, so that an offer of these stays true.
+#: The groups above. A later release puts new traits elsewhere, so that an offer of these stays true.
 COMMON = (*TRAINING, *MODELS, *EVENTS, *RESUMING, *KERNELS, WIDE)

@@ -105,7 +105,7 @@ BY_SIZE = Trait("size_based_wrap", options={"fsdp": {"auto_wrap_policy": "size_b
 NO_WRAP = Trait("no_wrap", options={"fsdp": {"auto_wrap_policy": "no_wrap"}}, excludes=[BY_SIZE])
 #: Accelerate checkpoints the modules that the policy wraps.
 FSDP_CHECKPOINTING = _seen(
-    _argument("fsdp", "activation_checkpointing", excludes=[NO_WRAP]),
+    _argument("fsdp", "activation_checkpointing", excludes=[NO_WRAP], recomputes=True),
     lambda model: any(isinstance(module, CheckpointWrapper) for module in model.modules()),
 )
 SHARDED = (*NATIVE, BY_SIZE, NO_WRAP, FSDP_CHECKPOINTING)

@@ -23,7 +23,7 @@ from strategies import is_moe, is_pipeline, offloads, replicas, stages, zero_sta
 from trainmatrix_kit.adapter import Layout, Reading, Trained
 from trainmatrix_kit.frameworks.deepspeed_engine import Engine, Observer, loss_scale, master_weights, working_copies
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.pytorch import Events, Transformer, seed
+from trainmatrix_kit.pytorch import Events, Transformer, memory_for, seed
 
 __all__ = ["layout", "load", "loader_offer", "offer", "read", "train"]
 
@@ -49,6 +49,11 @@ def layout(job: Job) -> Layout:
 
 
 def train(job: Job) -> Trained:
+    with memory_for(job):
+        return _train(job)
+
+
+def _train(job: Job) -> Trained:
     join_ranks(job.accelerator)
     universal = job.resume_from is not None and checkpoints.needs_conversion(job.resume_from, job.devices)
     model = Transformer(job)

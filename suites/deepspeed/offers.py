@@ -29,6 +29,7 @@ _ON_ALL_DEVICES = (
 def offer(job: Job) -> Offer:
     own, rates = options.offered(job), schedules.offered(job)
     listed = [DEFAULTS, *(_common(job, trait) for trait in traits.COMMON), traits.LORA, *own, *rates]
+    listed += [traits.DIRTY_MEMORY, *([traits.ODD_SIZES] if zero_stage(job) else [])]
     narrow = job.devices != 2 and job.accelerator == "cpu"
     spared = [trait for trait in (*own, *rates[1:]) if narrow and trait not in _ON_ALL_DEVICES]
     switches = [trait for trait in own if trait not in (options.UNUSED_ON_ALL, options.TO_FP32, options.SAVE_16BIT)]

@@ -140,9 +140,11 @@ STATE_ACCESS = Trait("safe_set_full_optimizer_state")
 
 # Activation checkpointing
 
-OWN_CHECKPOINT = Trait("deepspeed.checkpointing.checkpoint", needs=[CHECKPOINTING], excludes=[traits.LORA])
-OWN_NON_REENTRANT = Trait("non_reentrant_checkpoint", needs=[CHECKPOINTING])
-TORCH_REENTRANT = Trait("use_reentrant=True", needs=[CHECKPOINTING], excludes=[traits.LORA])
+OWN_CHECKPOINT = Trait(
+    "deepspeed.checkpointing.checkpoint", needs=[CHECKPOINTING], excludes=[traits.LORA], recomputes=True
+)
+OWN_NON_REENTRANT = Trait("non_reentrant_checkpoint", needs=[CHECKPOINTING], recomputes=True)
+TORCH_REENTRANT = Trait("use_reentrant=True", needs=[CHECKPOINTING], excludes=[traits.LORA], recomputes=True)
 CHECKPOINTS = (OWN_CHECKPOINT, OWN_NON_REENTRANT, TORCH_REENTRANT)
 
 # Saving. The exports take the place of the weights that the job returns.
@@ -157,9 +159,10 @@ INTERVAL = _config(
     "activation_checkpoint_interval=1",
     {"pipeline": {"activation_checkpoint_interval": 1}},
     excludes=[CHECKPOINTING, traits.LORA],
+    recomputes=True,
 )
 NON_REENTRANT_INTERVAL = _config(
-    "pipeline.use_reentrant=false", {"pipeline": {"use_reentrant": False}}, needs=[INTERVAL]
+    "pipeline.use_reentrant=false", {"pipeline": {"use_reentrant": False}}, needs=[INTERVAL], recomputes=True
 )
 BY_PARAMETERS = Trait(
     "partition_method=parameters",

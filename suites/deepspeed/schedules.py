@@ -65,6 +65,33 @@ ONE_CYCLE = _schedule(
     cycle_second_step_size=3,
     cycle_momentum=False,
 )
+STAIRS = _schedule(
+    "OneCycle with stairs",
+    [0.4, 0.4, 1, 0.7],
+    {"cycle_min_lr": 0.4, "cycle_max_lr": 1},
+    cycle_first_step_size=2,
+    cycle_second_step_size=3,
+    cycle_first_stair_count=1,
+    cycle_second_stair_count=2,
+    cycle_momentum=False,
+)
+CYCLE_DECAY = _schedule(
+    "OneCycle with decay",
+    [0.4, 1, 0.4, 0.4 / 1.5, 0.4 / 2],
+    {"cycle_min_lr": 0.4, "cycle_max_lr": 1},
+    cycle_first_step_size=1,
+    decay_step_size=1,
+    decay_lr_rate=0.5,
+    cycle_momentum=False,
+)
+RANGE_STAIRS = _schedule(
+    "LRRangeTest with stairs",
+    [0.4 * (1 + 0.5 * (step // 2)) for step in range(4)],
+    {"lr_range_test_min_lr": 0.4},
+    lr_range_test_step_size=2,
+    lr_range_test_step_rate=0.5,
+    lr_range_test_staircase=True,
+)
 RANGE_TEST = _schedule(
     "LRRangeTest",
     [0.4 * (1 + 0.5 * step / 2) for step in range(4)],
@@ -82,11 +109,12 @@ def offered(job: Job) -> list[Trait]:
     usual = [WARMUP_TO_OWN_RATES if inherits else WARMUP, WARMUP_COSINE]
     if job.strategy != "zero0":
         return usual
-    return list(dict.fromkeys([*usual, WARMUP, WARMUP_DECAY, ONE_CYCLE, RANGE_TEST]))
+    return list(dict.fromkeys([*usual, WARMUP, WARMUP_DECAY, ONE_CYCLE, STAIRS, CYCLE_DECAY, RANGE_TEST, RANGE_STAIRS]))
 
 
 def configuration(job: Job, groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The `scheduler` table for an optimizer with these parameter groups."""
     schedule, own = job.options["schedule"], [group.get("lr", job.optimizer.lr) for group in groups]
     rates = {name: [multiple * rate for rate in own] for name, multiple in schedule["rates"].items()}
+    rates |= {name: values[0] for name, values in rates.items() if len(values) == 1}
     return {"type": schedule["type"], "params": schedule["params"] | rates}

@@ -1,15 +1,21 @@
 """Differences between ZeRO configurations that the common checks cannot see."""
 
+import deepspeed
+import numpy as np
 import options
 import pytest
+import torch
 import torch.distributed as dist
 from batches import windows
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, safe_set_full_fp32_param
-from engines import engine_for, join_ranks
+from engines import configuration, engine_for, join_ranks
 from steps import take_step
 
+from trainmatrix_kit.comparison import UPDATE_BOUNDS, number, relative_error
+from trainmatrix_kit.job import Sgd
 from trainmatrix_kit.pytorch import Transformer
 from trainmatrix_kit.traits import with_traits
+from trainmatrix_kit.workloads.reference import reference
 
 
 @pytest.mark.cells("*/zero1/*/[248]")
@@ -29,6 +35,37 @@ def test_offload_is_on(trials):
     optimizer = engine_for(job, Transformer(job)).optimizer
     for flag in ["cpu_offload"] if job.strategy == "zero2-offload" else ["offload_optimizer", "offload_param"]:
         assert getattr(optimizer, flag), f"ZeRO's optimizer does not offload: its {flag} is off"
+
+
+@pytest.mark.cells("*/zero[123]/fp32/[24]")
+def test_muon_sees_whole_gradients(trials):
+    """Muon is not elementwise. A matrix that spans shards gets the update that its whole gradient gives."""
+    muon = pytest.importorskip("deepspeed.runtime.zero.muon.original_muon")
+    # One plain step of SGD, from which the reference's gradient can be read.
+    job = trials.job(steps=1, optimizer=Sgd(lr=1.0))
+    initial, stepped = job.initial_weights(), reference(job).weights
+    config = configuration(job) | {"optimizer": {"type": "Muon", "params": {"lr": 0.1}}}
+    if job.strategy == "zero3":
+        # ZeRO-3 refuses Muon with a reduce-scatter.
+        config["zero_optimization"]["reduce_scatter"] = False
+    join_ranks(job.accelerator)
+    model, errors = Transformer(job), {}
+    engine = deepspeed.initialize(model=model, model_parameters=list(model.parameters()), config=config)[0]
+    with torch.compiler.set_stance("force_eager"):
+        take_step(engine, job, next(windows(engine, job)), before=lambda _: None)
+        for name, parameter in model.named_parameters():
+            if parameter.use_muon:
+                gradient = torch.from_numpy(initial[name] - stepped[name]).float().to(engine.device)
+                expected = -0.1 * muon.muon_update(gradient, torch.zeros_like(gradient)).float().cpu().numpy()
+                update = safe_get_full_fp32_param(parameter).detach().cpu().numpy() - initial[name]
+                errors[name] = relative_error(update, expected)
+    # Muon orthogonalizes in 16 bits.
+    worst, (_, limit) = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf)), UPDATE_BOUNDS["bf16"]
+    trials.cell.record(**{"largest error": errors[worst], "matrices": len(errors)})
+    if not errors[worst] <= limit:
+        pytest.fail(
+            f"Muon's update of {worst} is off by {number(errors[worst])} (limit {number(limit)})", pytrace=False
+        )
 
 
 @pytest.mark.cells("*/zero[12]/fp32/1")

@@ -17,8 +17,8 @@ def for_training(job: Job) -> Offer:
     # torch's fused SGD raises once a tensor has its first gradient later than the others, as the torch suite shows.
     # Where the optimizer is sharded it does so on some ranks only, and the others would wait.
     conflicts = [*offer.conflicts, (traits.FUSED_OPTIMIZER, traits.UNFROZEN)]
-    if job.precision == "fp16":
-        # Lightning refuses to clip for an optimizer that unscales its own gradients.
+    if job.precision == "fp16" or (job.precision == "bf16" and job.strategy.startswith("trainer")):
+        # Lightning refuses to clip for an optimizer that unscales its own gradients; the Trainer even with no scaler.
         conflicts.append((traits.FUSED_OPTIMIZER, traits.CLIPPING))
     # The options that exclude the most come first, or each would be left to a job with few other traits.
     first = (options.STATIC_GRAPH, options.TWO_OPTIMIZERS)

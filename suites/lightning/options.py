@@ -72,6 +72,7 @@ CHECKPOINTING_POLICY = _argument(
     {pytorch.Block},
     "activation_checkpointing_policy",
     excludes=[traits.CHECKPOINTING],
+    recomputes=True,
     observable=True,
 )
 CPU_OFFLOAD = _argument("fsdp", "cpu_offload", excludes=[SYNC_EACH_BATCH])

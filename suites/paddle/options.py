@@ -13,7 +13,7 @@ ADAM = Trait("Adam", setting(optimizer=Adam()), excludes=[traits.ADAMW])
 #: One list of parameters, in which biases and norms have a rate of their own and are spared the decay.
 DECAY_FUNCTION = Trait("apply_decay_param_fun", traits.GROUPS.change, needs=[traits.ADAMW], excludes=[traits.GROUPS])
 ZEROED_GRADIENTS = Trait("clear_grad(set_to_zero=True)")
-REENTRANT = Trait("use_reentrant", needs=[traits.CHECKPOINTING])
+REENTRANT = Trait("use_reentrant", needs=[traits.CHECKPOINTING], recomputes=True)
 
 WARMUP_STEPS, DECAY_STEPS = 2, 5
 

@@ -38,6 +38,11 @@ def layout(job: Job) -> Layout:
 
 
 def train(job: Job) -> Trained:
+    with pytorch.memory_for(job):
+        return _train(job)
+
+
+def _train(job: Job) -> Trained:
     device = pytorch.device_of(job.accelerator) if job.strategy == "single" else pytorch.join_ranks(job.accelerator)
     if job.precision == "tf32":
         torch.set_float32_matmul_precision("high")

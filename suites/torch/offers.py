@@ -98,6 +98,8 @@ def _suspects(job: Job) -> list[Collection[Trait]]:
     silent: list[Collection[Trait]] = [] if job.strategy == "zero1" else [(*state_api, traits.SAVE_FIRST, traits.ADAMW)]
     if job.strategy in ("fsdp", "pipeline"):
         silent.append((traits.OVERFLOW, traits.FUSED_OPTIMIZER))
+    if job.strategy in ("tp", "fsdp2-tp"):
+        silent.append((options.LOSS_PARALLEL, options.LOG_SOFTMAX))
     if job.strategy == "fsdp":
         silent.append((traits.ACCUMULATION, traits.UNFROZEN, options.NO_SHARD))
     return [*silent, *_RAISING.get(f"{job.strategy}/{job.precision}/{job.devices}", [])]

@@ -66,12 +66,17 @@ SCHEDULES = _one_of(
     _schedule("CosineAnnealingWarmRestarts", lambda step: _cosine(step % 3 / 3)),
 )
 
+#: The same loss, written as those with soft labels or distillation are.
+LOG_SOFTMAX = Trait("a loss from log_softmax")
+
 # Activation checkpointing
 
-REENTRANT = Trait("use_reentrant", needs=[traits.CHECKPOINTING])
+REENTRANT = Trait("use_reentrant", needs=[traits.CHECKPOINTING], recomputes=True)
 #: Its dispatch mode keeps the compiler from running.
-SELECTIVE = Trait("selective checkpointing", needs=[traits.CHECKPOINTING], excludes=[REENTRANT, traits.COMPILE])
-CHECKPOINT_WRAPPER = Trait("checkpoint_wrapper", excludes=[traits.CHECKPOINTING])
+SELECTIVE = Trait(
+    "selective checkpointing", needs=[traits.CHECKPOINTING], excludes=[REENTRANT, traits.COMPILE], recomputes=True
+)
+CHECKPOINT_WRAPPER = Trait("checkpoint_wrapper", excludes=[traits.CHECKPOINTING], recomputes=True)
 
 # State dicts
 
@@ -162,7 +167,8 @@ SUM_REDUCTION = Trait("set_force_sum_reduction_for_comms")
 #: gloo can only sum.
 DIVIDE_FACTOR = Trait("set_gradient_divide_factor", options={"divide_factor": 0.5}, needs=[SUM_REDUCTION])
 PREFETCH = Trait("set_modules_to_forward_prefetch")
-COLUMN_SHARDS = Trait("shard_placement_fn")
+#: FSDP2 refuses uneven shards of any dimension but the first.
+COLUMN_SHARDS = Trait("shard_placement_fn", excludes=[traits.ODD_SIZES])
 IGNORED = Trait("ignored_params", needs=[traits.FROZEN])
 #: The embedding is one unit, and the head's two layers together another.
 MORE_UNITS = Trait("fully_shard on the embedding and the head", excludes=[traits.TIED])
@@ -201,9 +207,9 @@ GPIPE, INTERLEAVED, ZERO_BUBBLE = _one_of(
 
 def of_strategy(job: Job) -> list[Trait]:
     """What does not depend on the strategy, such as most schedules, is tried on one device only."""
-    everywhere = [FOREACH, ZEROED, REENTRANT, CHECKPOINT_WRAPPER, SCHEDULES[0]]
+    everywhere = [FOREACH, ZEROED, REENTRANT, CHECKPOINT_WRAPPER, SCHEDULES[0], traits.DIRTY_MEMORY]
     state = [FULL_STATE, OFFLOADED_STATE, TRAINABLE_STATE, FLAT_STATE]
-    split = [SEQUENCE_PARALLEL, SPLIT_VOCABULARY, LOSS_PARALLEL]
+    split = [SEQUENCE_PARALLEL, SPLIT_VOCABULARY, LOSS_PARALLEL, LOG_SOFTMAX]
     # Two stages for each device need four layers for two devices, and the model has no more.
     schedules = [GPIPE, INTERLEAVED, ZERO_BUBBLE] if job.devices == 2 else [GPIPE]
     alone = [
@@ -214,8 +220,10 @@ def of_strategy(job: Job) -> list[Trait]:
         SELECTIVE,
         *_accepted(torch.optim.Adam, "optimizer", DECOUPLED),
     ]
+    # Tensor parallelism needs even heads, and the others shard nothing.
+    odd = [traits.ODD_SIZES] if job.strategy in ("zero1", "fsdp", "fsdp2", "hsdp") else []
     own = {
-        "single": [*alone, *([TENSOR_RATE] if job.accelerator == "cpu" else []), STATE_API, *state],
+        "single": [*alone, LOG_SOFTMAX, *([TENSOR_RATE] if job.accelerator == "cpu" else []), STATE_API, *state],
         "ddp": [*_ddp(), STATE_API, *state, BROADCAST],
         "zero1": [*_ddp(), ADAM, ZERO_BUCKET_VIEW, ADDED_GROUP, SCHEDULES[1]],
         "fsdp": [*_fsdp(job), FULL_STATE, OFFLOADED_STATE, TRAINABLE_STATE, BROADCAST],
@@ -226,4 +234,4 @@ def of_strategy(job: Job) -> list[Trait]:
         "fsdp2-tp": [*_fsdp2(job), *split, *state, BROADCAST],
         "pipeline": [*schedules, SCALE_GRADS, OFFLOADED_STATE, TRAINABLE_STATE],
     }
-    return everywhere + own[job.strategy]
+    return everywhere + odd + own[job.strategy]

@@ -15,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 
@@ -94,12 +95,13 @@ class Single:
         total = torch.zeros((), device=self.device)
         # The replicas' losses are parts of a sum, so the reduction's division is undone.
         factor = -self.divisor if self.job.has(options.MAXIMIZE) else self.divisor
+        loss_sum = _from_log_softmax if self.job.has(options.LOG_SOFTMAX) else pytorch.loss_sum
         for position, batch in enumerate(step.batches):
             events.before(step.index, position)
             tokens, labels = (torch.from_numpy(array).to(self.device) for array in (batch.tokens, batch.labels))
             with self.micro_batch(last=batch is step.batches[-1]):
                 with self.autocast():
-                    loss = pytorch.whole(pytorch.loss_sum(self.module(tokens), labels)) / step.labels
+                    loss = pytorch.whole(loss_sum(self.module(tokens), labels)) / step.labels
                 self.scaler.scale(loss * factor).backward()
             total += loss.detach()
         if self.replicas > 1:
@@ -114,6 +116,13 @@ class Single:
 
     def optimizer_state(self) -> list[Tensor]:
         return pytorch.optimizer_state(self.optimizer)
+
+
+def _from_log_softmax(logits: Tensor, labels: Tensor) -> Tensor:
+    targets = (labels[..., None] == torch.arange(logits.shape[-1], device=labels.device)).float()
+    if isinstance(logits, DTensor):
+        targets = distribute_tensor(targets, logits.device_mesh, logits.placements)
+    return -(logits.float().log_softmax(-1) * targets).sum()
 
 
 def _model_for(job: Job) -> pytorch.Transformer:

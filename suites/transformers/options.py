@@ -57,6 +57,7 @@ REENTRANT = Trait(
         "arguments": {"gradient_checkpointing_kwargs": {"use_reentrant": True}, "ddp_find_unused_parameters": False},
     },
     needs=[CHECKPOINTING],
+    recomputes=True,
     excludes=[traits.CALLED_TWICE, traits.UNUSED_ON_RANKS, traits.UNFROZEN],
 )
 NO_LOSS_ARGUMENTS = Trait("a model without loss arguments", options={"no_loss_arguments": True})
@@ -162,6 +163,7 @@ _FIRST_VERSION = [FSDP1] if 2 in FSDP_VERSIONS else []
 FSDP_CHECKPOINTING = replace(
     argument("fsdp_config.activation_checkpointing", True, excludes=[CHECKPOINTING]),
     name="FSDP's activation_checkpointing",
+    recomputes=True,
 )
 #: `save_model` writes nothing then.
 SHARDED_STATE = argument(

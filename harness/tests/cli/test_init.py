@@ -46,6 +46,6 @@ def test_the_new_suite_passes_the_common_checks_and_its_own_tests(project):
         name: {check["name"] for check in cell["checks"] if check["outcome"] == "passed"}
         for name, cell in project.cells().items()
     }
-    common = set(checks.__all__) - {"test_loaders", "test_wide"}
+    common = set(checks.__all__) - {"test_recomputation", "test_loaders", "test_wide"}
     assert passed["new/ddp/fp16/2"] == {*common, "test_all_reduce_adds_up_every_rank"}
     assert "test_learning_rate_follows_the_schedule" in passed["new/ddp/fp32/1"]

@@ -83,7 +83,7 @@ def test_another_workload_passes_the_checks_of_the_standard_job(tmp_path, suite,
     with (folder / "conftest.py").open("a") as conftest:
         conftest.write(OTHER_WORKLOAD)
     with Project(tmp_path, runtime) as project:
-        ended = project.run("other/ddp/fp16/2", "-k", "not (test_combinations or test_loaders or test_wide)")
+        ended = project.run("other/ddp/fp16/2", "-k", "not (combinations or recomputation or loaders or wide)")
         assert ended.returncode == 0, ended.stdout
         results = project.cells()["other/ddp/fp16/2"]["checks"]
     assert [(check["outcome"], check["evidence"]["tensors"]) for check in results] == [("passed", 44)] * 9

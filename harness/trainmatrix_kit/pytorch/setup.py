@@ -1,7 +1,8 @@
 """A job's device, process group, optimizer, schedule and dataset, in torch's terms."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from trainmatrix_kit.job import Adam, AdamW, Job, Sgd
 from trainmatrix_kit.ports import await_listener
-from trainmatrix_kit.traits import FUSED_OPTIMIZER
+from trainmatrix_kit.traits import DIRTY_MEMORY, FUSED_OPTIMIZER
 
 #: What each precision computes in.
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -119,3 +120,17 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         return {"tokens": self.tokens[index], "labels": self.labels[index]}
+
+
+@contextmanager
+def memory_for(job: Job) -> Iterator[None]:
+    """Honours `DIRTY_MEMORY`, through the mode in which torch fills what `torch.empty` returns."""
+    if not job.has(DIRTY_MEMORY):
+        yield
+        return
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])

@@ -8,11 +8,11 @@ import torch
 
 
 class Branches(torch.nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.weights = torch.nn.ParameterList(torch.zeros(4) for _ in range(2))
 
-    def forward(self, branch):
+    def forward(self, branch: int) -> torch.Tensor:
         return self.weights[branch].sum()
 
 

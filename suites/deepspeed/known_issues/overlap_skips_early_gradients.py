@@ -9,15 +9,15 @@ import torch
 
 
 class Branches(torch.nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.weights = torch.nn.ParameterList(torch.zeros(4) for _ in range(2))
 
-    def forward(self, factor, branch):
+    def forward(self, factor: float, branch: int) -> torch.Tensor:
         return factor * self.weights[branch].sum()
 
 
-def first_branch_after_a_step(overlap):
+def first_branch_after_a_step(overlap: bool) -> float:
     model = Branches()
     config = {
         "train_batch_size": 4,

@@ -14,7 +14,7 @@ get_accelerator().is_fp16_supported = lambda: True
 deepspeed.init_distributed()
 
 
-def weight_after_a_step(accumulation_dtype):
+def weight_after_a_step(accumulation_dtype: str | None) -> float:
     layers = [TiedLayerSpec("tied", torch.nn.Linear, 1, 1, bias=False) for _ in range(2)]
     module = PipelineModule(layers, num_stages=2, loss_fn=lambda output, _: output.sum(), partition_method="uniform")
     (weight,) = module.parameters()

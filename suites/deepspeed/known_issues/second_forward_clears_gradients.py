@@ -11,12 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 
 class Model(torch.nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.checkpointed = torch.nn.Parameter(torch.zeros(1))
         self.branch = torch.nn.Parameter(torch.zeros(1))
 
-    def forward(self, takes_branch):
+    def forward(self, takes_branch: bool) -> torch.Tensor:
         inputs = torch.ones_like(self.checkpointed, requires_grad=True)
         output = checkpoint(lambda inputs: inputs * self.checkpointed, inputs, use_reentrant=True)
         return (output + self.branch if takes_branch else output).sum()
