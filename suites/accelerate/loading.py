@@ -85,7 +85,7 @@ def offer(job: Job) -> Offer:
 def _suspects(job: Job) -> list[Collection[Trait]]:
     """The known issues of suite.toml."""
     if job.devices == 1:
-        return [[UNSEEDED], [OWN_BATCH_SAMPLER, DISPATCH]]
+        return [[UNSEEDED], [OWN_BATCH_SAMPLER, DISPATCH], [SHUFFLING, WORKERS, STATEFUL, loaders.RESUME_AT_EPOCH_END]]
     return [
         [UNSEEDED],
         [OWN_BATCH_SAMPLER],

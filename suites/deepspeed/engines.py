@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from trainmatrix_kit.frameworks.deepspeed_engine import Engine, precision_config
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.pytorch import (
+    DTYPES,
     Block,
     Transformer,
     await_rendezvous,
@@ -102,5 +103,8 @@ def _module(job: Job, model: Transformer, config: dict[str, Any]) -> nn.Module:
     if job.has(options.LEAVES):
         set_z3_leaf_modules(model, [Block])
     if job.has(options.ZERO_INIT):
+        if not (job.has(options.UNCAST) or job.has(options.AUTOCAST)):
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(DTYPES[job.precision])
         deepspeed.zero.Init(module=model, config_dict_or_path=config)
     return pipeline_of(model, stages(job), **job.options.get("pipeline", {})) if is_pipeline(job) else model

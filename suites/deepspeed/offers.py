@@ -156,5 +156,9 @@ def _known_issues(job: Job) -> Iterator[tuple[Collection[Trait], bool]]:
                 yield [*stage_1, options.ONE_BACKWARD, options.FP32_ACCUMULATION, early], shown
     if stage == 3:
         yield [traits.GROUPS, traits.MORE_DEVICES], strategy == "zero3-offload"
+        yield [options.UNCAST], True
+        first = strategy == "zero3" and precision == "fp32"
+        yield [options.OWN_NON_REENTRANT], first
+        yield [traits.CALLED_TWICE, options.ONE_BUCKET, options.LEAVES], first
     for function in (options.OWN_CHECKPOINT, options.OWN_NON_REENTRANT):
         yield [options.AUTOCAST, function], strategy == "zero0"

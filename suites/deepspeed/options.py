@@ -119,6 +119,8 @@ OPTIMIZER_STAYS = _zero(
 )
 LEAVES = Trait("set_z3_leaf_modules")
 ZERO_INIT = Trait("zero.Init")
+#: Otherwise the model already has the dtype in which that context would have built it.
+UNCAST = Trait("zero.Init of an fp32 model", needs=[ZERO_INIT], excludes=[AUTOCAST], precisions=_LOW)
 EMPTIED_CACHE = Trait("empty_partition_cache")
 
 # Ways to drive a step. In the first three the engine is told of no accumulation, and sees a window as one batch.
@@ -212,6 +214,7 @@ def offered(job: Job) -> list[Trait]:
         (flat and not offloads(job), [NO_NORM]),
         (stage == 3, [NO_OVERLAP, SUB_GROUPS, PERSISTENCE, NO_PREFETCH, FEW_LIVE, NO_REUSE, LEAVES]),
         (stage == 3, [FETCH_BY_REDUCE, FETCH_ONE_BY_ONE, ZERO_INIT, EMPTIED_CACHE]),
+        (job.strategy == "zero3" and job.precision == "bf16", [UNCAST]),
         (job.strategy == "zero3" and job.devices > 2, [SECONDARY_SHARDS]),
         (job.strategy == "zero3-offload", [PARAMETERS_STAY, OPTIMIZER_STAYS]),
         (pipeline, [INTERVAL, NON_REENTRANT_INTERVAL, BY_PARAMETERS, DYNAMIC_SHAPE, PARALLEL_WRITE]),

@@ -44,7 +44,7 @@ def test_muon_sees_whole_gradients(trials):
     # One plain step of SGD, from which the reference's gradient can be read.
     job = trials.job(steps=1, optimizer=Sgd(lr=1.0))
     initial, stepped = job.initial_weights(), reference(job).weights
-    config = configuration(job) | {"optimizer": {"type": "Muon", "params": {"lr": 0.1}}}
+    config = configuration(job) | {"optimizer": {"type": "Muon", "params": {"lr": 0.1, "torch_adam": True}}}
     if job.strategy == "zero3":
         # ZeRO-3 refuses Muon with a reduce-scatter.
         config["zero_optimization"]["reduce_scatter"] = False

@@ -464,6 +464,17 @@ def recomputation_differs() -> None:
         return result
 
 
+def recomputation_draws_anew() -> None:
+    @replace(torch, "set_rng_state")
+    def _(original: Original, state: Tensor) -> None:
+        if torch._C._current_graph_task_id() == -1:
+            original(state)
+        else:
+            fired()
+
+    replace(torch.utils.checkpoint, "set_device_states")(lambda *_, **__: fired())
+
+
 def compiler_swaps_an_operator() -> None:
     @replace(torch._dynamo, "lookup_backend")
     def _(original: Original, name: str) -> Original:

@@ -96,6 +96,7 @@ def _grows(trials: Trials, job: Job) -> list[str]:
     events = tuple(one for one in job.events if one.tensors or (one.step < RESUME_STEP and one.kind != "save"))
     before = trials.attempt(replace(job, devices=fewer, steps=RESUME_STEP, save_to=folder, events=events))
     earlier = next((account for account in before if account.losses), before[0])
+    earlier = replace(earlier, evaluations=max((account.evaluations for account in before), key=len))
     after = trials.attempt(replace(_remainder(job), resume_from=folder))
     lines = _computed(trials, job, [replace(_joined(job, earlier, account), samples=[]) for account in after])
     return [*lines, f"saved on {fewer} of the devices after step {RESUME_STEP}, and continued on all"] if lines else []
@@ -107,13 +108,15 @@ def _joined(job: Job, before: Trained, after: Trained) -> Trained:
     def join(earlier: list[float], count: int, later: list[float]) -> list[float]:
         return earlier[:count] + later if after.losses or later else []
 
-    evaluations = sum(event.kind == "evaluate" and event.step < RESUME_STEP for event in job.events)
+    early = [event.step < RESUME_STEP for event in job.events if event.kind == "evaluate"]
+    # Of a pipeline's stages, all may know the loss while only the last evaluates.
+    evaluates = after.evaluations or all(early)
     share = sum(len(job.window(step)) for step in range(RESUME_STEP))
     total = sum(len(job.window(step)) for step in range(job.steps))
     return replace(
         after,
         losses=join(before.losses, RESUME_STEP, after.losses),
         gradient_norms=join(before.gradient_norms, RESUME_STEP, after.gradient_norms),
-        evaluations=join(before.evaluations, evaluations, after.evaluations),
+        evaluations=join(before.evaluations, sum(early), after.evaluations) if evaluates else [],
         samples=before.samples[: len(before.samples) * share // total] + after.samples,
     )
