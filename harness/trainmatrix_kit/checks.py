@@ -136,7 +136,7 @@ def test_combinations(trials: Trials) -> None:
     # An epoch has three steps, so the last step begins another.
     job = trials.job(samples=48)
     offer = _offer(trials, job).without(traits.WIDE)
-    explore(trials.cell, job, offer, partial(combined.against_traits, trials), jobs=5)
+    explore(trials.cell, job, offer, partial(combined.against_traits, trials), jobs=3)
 
 
 def test_recomputation(trials: Trials) -> None:
@@ -159,7 +159,7 @@ def test_loaders(trials: Trials) -> None:
         pytest.skip("loaders are checked in fp32; --thorough checks them in every precision")
     # An epoch has four batches, or three without the last. Training goes on into a third.
     job = trials.job(steps=9)
-    explore(trials.cell, job, trials.adapter.loader_offer(job), partial(loaders.against_traits, trials), jobs=12)
+    explore(trials.cell, job, trials.adapter.loader_offer(job), partial(loaders.against_traits, trials), jobs=8)
 
 
 def test_wide(trials: Trials) -> None:

@@ -38,8 +38,8 @@ class _Failure:
 def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) -> None:
     """Judge `job` with combinations of the offered traits, and fail the check once for each fault that is found.
 
-    Every trait is tried. For the sake of pairs of traits, a cell that has the costly ones goes on to `jobs` jobs in
-    all, and a thorough cell further.
+    In fp32 every trait is tried, and in other precisions those that are their own. For the sake of pairs of traits, a
+    cell that has the costly ones goes on to `jobs` jobs in all. A thorough cell tries every trait, and more pairs.
     """
     if repeated := [name for name, count in Counter(trait.name for trait in offer.traits).items() if count > 1]:
         raise ValueError(f"the offer lists {listed(repeated)} more than once")
@@ -94,6 +94,7 @@ class _Search:
         self.cover = cover
         self._cell, self._job, self._judge = cell, job, judge
         self._tried: dict[Combination, _Failure | None] = {}
+        self._spared: set[int] = set()
         #: By the names of the traits.
         self._findings: dict[str, _Failure] = {}
 
@@ -126,10 +127,22 @@ class _Search:
 
     def _cover(self, spare_jobs: int) -> None:
         cover = self.cover
-        while chosen := cover.for_untried():
-            spare_jobs -= self._try(chosen)
+        passes = 0
+        while (chosen := cover.for_untried()) and not (passes and self._has_tried_enough()):
+            passes += self._try(chosen)
+        spare_jobs -= passes
         while spare_jobs > 0 and (chosen := cover.for_pairs()):
             spare_jobs -= self._try(chosen)
+
+    def _has_tried_enough(self) -> bool:
+        if self._cell.thorough or self._cell.precision == "fp32":
+            return False
+        cover = self.cover
+        reachable = {one for one in cover.untried if cover.allows(cover.closed([one]))}
+        if any(cover.traits[one].precisions for one in reachable):
+            return False
+        self._spared = reachable
+        return True
 
     def _try(self, chosen: Combination) -> bool:
         """Returns whether it passed."""
@@ -197,11 +210,12 @@ class _Search:
     def record(self, not_offered: dict[str, str]) -> None:
         cover = self.cover
         names = [trait.name for trait in cover.traits]
+        not_offered |= {names[one]: "without --thorough only fp32 has every trait" for one in sorted(self._spared)}
         measure = self._cell.notes.get("measure")
         facts = {
             "jobs": len(self._tried),
             "traits that passed": [name for one, name in enumerate(names) if one not in cover.untried],
-            "traits that never passed": [names[one] for one in sorted(cover.untried)],
+            "traits that never passed": [names[one] for one in sorted(cover.untried - self._spared)],
             "traits not tried": [f"{name}: {reason}" for name, reason in not_offered.items()],
             "sets that the adapter keeps out": cover.conflicts,
             "pairs that passed together": "{} of {}".format(*cover.pairs),

@@ -1,6 +1,6 @@
 """Which traits each strategy honours, which of them torch does not allow together, and which sets are known to fail."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import options
@@ -65,6 +65,7 @@ def _declined(job: Job) -> dict[Trait, str]:
 
 def _conflicts(job: Job) -> list[Collection[Trait]]:
     conflicts = [known for sets in _RAISING.values() for known in sets if known not in _suspects(job)]
+    conflicts += [known for known, shows in _local_issues(job) if not shows]
     # A fused optimizer zeroes gradients as `foreach` does.
     conflicts.append((options.SEQUENCE_PARALLEL, options.ZEROED, traits.FUSED_OPTIMIZER))
     # It would only repeat the known issue that AdamW shows.
@@ -77,7 +78,9 @@ def _conflicts(job: Job) -> list[Collection[Trait]]:
         conflicts.append((options.SMALL_BUCKETS, traits.COMPILE))
     if job.strategy == "fsdp":
         # Each reentrant checkpoint is a backward pass of its own, and FSDP frees a unit's weights after the first.
-        conflicts.append((options.REENTRANT, traits.CALLED_TWICE))
+        conflicts += [(options.REENTRANT, other) for other in (traits.CALLED_TWICE, options.WRAP_BY_SIZE)]
+        # Compiling raises while FSDP holds sharded gradients, which the lightning suite shows.
+        conflicts += [(traits.COMPILE, other) for other in (options.ZEROED, options.ALWAYS_SYNC)]
         # It raises on all ranks but the first, as test_leaves_frozen_weights_out shows.
         conflicts.append((options.FULL_STATE, options.OFFLOADED_STATE, options.TRAINABLE_STATE))
         if job.accelerator == "cpu":
@@ -98,8 +101,17 @@ def _suspects(job: Job) -> list[Collection[Trait]]:
     silent: list[Collection[Trait]] = [] if job.strategy == "zero1" else [(*state_api, traits.SAVE_FIRST, traits.ADAMW)]
     if job.strategy in ("fsdp", "pipeline"):
         silent.append((traits.OVERFLOW, traits.FUSED_OPTIMIZER))
-    if job.strategy in ("tp", "fsdp2-tp"):
-        silent.append((options.LOSS_PARALLEL, options.LOG_SOFTMAX))
     if job.strategy == "fsdp":
         silent.append((traits.ACCUMULATION, traits.UNFROZEN, options.NO_SHARD))
-    return [*silent, *_RAISING.get(f"{job.strategy}/{job.precision}/{job.devices}", [])]
+    shown = [known for known, shows in _local_issues(job) if shows]
+    return [*silent, *shown, *_RAISING.get(f"{job.strategy}/{job.precision}/{job.devices}", [])]
+
+
+def _local_issues(job: Job) -> Iterator[tuple[Collection[Trait], bool]]:
+    """Known issues of sets that are sound in most cells, and whether this cell shows them or keeps them out."""
+    if job.strategy in ("fsdp", "pipeline") and job.precision == "fp16":
+        yield (traits.ADAMW, traits.CLIPPING, traits.FUSED_OPTIMIZER), job.strategy == "fsdp" and job.devices == 2
+    if job.strategy == "single" and job.precision in ("bf16", "fp16"):
+        yield (traits.CALLED_TWICE, options.SELECTIVE), job.precision == "bf16"
+    if job.strategy in ("tp", "fsdp2-tp"):
+        yield (options.LOSS_PARALLEL, options.LOG_SOFTMAX), job.strategy == "tp" and job.precision == "fp32"

@@ -116,6 +116,16 @@ def test_only_the_leading_device_count_tries_traits_unless_the_run_is_thorough()
     assert Explored(None, Offer(traits=LETTERS), devices=4, leading_devices=2, thorough=True).jobs
 
 
+def test_another_precision_stops_once_its_own_traits_have_passed_and_names_the_rest():
+    own = Trait("own", precisions=["bf16"])
+    offer = Offer(traits=[A, own, B], conflicts=list(combinations([A, own, B], 2)))
+    found = Explored(None, offer, precision="bf16")
+    assert found.sets == [{"a"}, {"own"}]
+    assert found.evidence["traits not tried"] == ["b: without --thorough only fp32 has every trait"]
+    assert "traits that never passed" not in found.evidence
+    assert {"b"} in Explored(None, offer, precision="bf16", thorough=True).sets
+
+
 def test_an_error_on_every_rank_is_shrunk_and_comes_after_wrong_results():
     def wrong(names):
         if "a" in names:
