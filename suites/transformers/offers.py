@@ -22,6 +22,10 @@ def _why_no_peft() -> str | None:
     return None
 
 
+#: A known issue, which one cell shows.
+_LORA_CANNOT_LOAD = (traits.RESUME, traits.LORA, options.FSDP_CHECKPOINTING, options.SHARDED_STATE)
+
+
 def offer(job: Job, *, thorough: bool) -> Offer:
     """Unless `thorough`, an option is left to the cells whose strategy or precision it has to do with.
 
@@ -49,6 +53,8 @@ def offer(job: Job, *, thorough: bool) -> Offer:
     if job.strategy.startswith("deepspeed"):
         # A universal checkpoint does not restore frozen tensors, which is a known issue of DeepSpeed's suite.
         conflicts.append((traits.FROZEN, traits.MORE_DEVICES))
+    if _LORA_CANNOT_LOAD not in _suspects(job):
+        conflicts.append(_LORA_CANNOT_LOAD)
     return Offer(
         traits=options.available(offered),
         declined=_declined(job),
@@ -83,7 +89,8 @@ def _suspects(job: Job) -> Sets:
     """The known issues of suite.toml."""
     if job.strategy == "fsdp-full-shard":
         states = [options.SHARDED_STATE, *([traits.ADAMW] if job.accelerator == "cpu" else [])]
-        return [(state, traits.RESUME, options.FSDP1) for state in states]
+        shown = [_LORA_CANNOT_LOAD] if job.precision == "bf16" else []
+        return [*((state, traits.RESUME, options.FSDP1) for state in states), *shown]
     if job.strategy == "deepspeed-zero2":
         return [(traits.GROWING_SCALE,)]
     return [(traits.ACCUMULATION, options.STATIC_GRAPH)] if job.strategy == "ddp" else []
