@@ -49,7 +49,7 @@ def offer(job: Job, *, thorough: bool) -> Offer:
     # The schedules come last, as one depends on the optimizer's rate.
     offered = [*common, options.LORA, options.PRETRAINED, *loop, *own, *optimizers, *rates]
     choices = (optimizers, [options.GIVEN_OPTIMIZER, *rates], options.STAGES.values())
-    conflicts = [pair for choice in choices for pair in combinations(choice, 2)]
+    conflicts: list[tuple[Trait, ...]] = [pair for choice in choices for pair in combinations(choice, 2)]
     if job.strategy.startswith("deepspeed"):
         # A universal checkpoint does not restore frozen tensors, which is a known issue of DeepSpeed's suite.
         conflicts.append((traits.FROZEN, traits.MORE_DEVICES))
