@@ -34,8 +34,8 @@ def classifier(job: Job) -> nn.Module:
     return _built(job, BertForSequenceClassification, BertConfig(**_sizes(job), **dropout, num_labels=3))
 
 
-def causal_lm(job: Job) -> nn.Module:
-    return _built(job, LlamaForCausalLM, LlamaConfig(**_sizes(job), use_cache=False))
+def causal_lm(job: Job, **changes: Any) -> nn.Module:
+    return _built(job, LlamaForCausalLM, LlamaConfig(**_sizes(job) | changes, use_cache=False))
 
 
 def _built(job: Job, kind: Any, config: Any) -> nn.Module:

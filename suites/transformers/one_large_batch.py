@@ -25,13 +25,22 @@ class TrainingResult:
     losses: list[float]
 
 
+def next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
 def differences(cell: Cell, job: Job, build: Build, dataset: Dataset, loss: Loss, layer: str) -> list[str]:
     """What is wrong with the Trainer's logged losses and updates, on any rank. FSDP wraps each `layer`."""
     wrapping = {"fsdp_config": {"transformer_layer_cls_to_wrap": [layer]}} if job.strategy.startswith("fsdp") else {}
-    initial = _weights(build(job))
     trainer = JobTrainer(job, build(job), dataset, cell.directory(), **wrapping)
     trainer.train()
-    runs = cell.gather(TrainingResult(whole_weights(trainer), trainer.history.losses))
+    return compared(cell, job, build, dataset, loss, TrainingResult(whole_weights(trainer), trainer.history.losses))
+
+
+def compared(cell: Cell, job: Job, build: Build, dataset: Dataset, loss: Loss, result: TrainingResult) -> list[str]:
+    """What is wrong with any rank's `result`. All ranks must call this."""
+    initial = _weights(build(job))
+    runs = cell.gather(result)
     exact, plain = cell.once(lambda: [_plain_run(job, build, dataset, loss, own) for own in ("fp64", job.precision)])
     if counts := {len(run.losses) for run in runs} - {job.steps}:
         return [f"{counts.pop()} losses were logged for {job.steps} steps"]
@@ -76,6 +85,9 @@ def _plain_run(job: Job, build: Build, dataset: Dataset, loss_of: Loss, precisio
             logits = model(**batch).logits
         loss = loss_of(logits.to(master), labels)
         scaler.scale(loss).backward()
+        if job.clip:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), job.clip)
         scaler.step(optimizer)
         scaler.update()
         schedule.step()

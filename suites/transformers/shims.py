@@ -1,4 +1,4 @@
-"""Opens the gates that keep the Trainer's FSDP, DeepSpeed and fp16 code from CPU ranks. None is used on CUDA."""
+"""Opens the gates that keep the Trainer's sharding and fp16 code from CPU ranks. None is used on CUDA."""
 
 import torch
 
@@ -19,6 +19,10 @@ def install(cell: Cell) -> None:
         cell.shim(accelerate_cpu.allow_fp16())
     if cell.strategy.startswith("fsdp"):
         cell.shim(accelerate_cpu.allow_fsdp())
+    if cell.strategy == "tp":
+        cell.shim(accelerate_cpu.allow_tensor_parallelism())
+        cell.shim("transformers splits the model over CPU ranks, and not over the accelerator that torch was built for")
+        torch._C._get_accelerator = lambda *_: torch.device("cpu")
     if cell.strategy == "fsdp-offload":
         allow_offload(cell)
 

@@ -4,15 +4,11 @@ from dataclasses import replace
 
 import library_models
 import pytest
-from one_large_batch import differences
+from one_large_batch import differences, next_token_loss
 from torch.nn.functional import cross_entropy
 
 from trainmatrix_kit import Sgd
 from trainmatrix_kit.checks import require
-
-
-def next_token_loss(logits, labels):
-    return cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
 @pytest.mark.cells("*/ddp/fp32/2", "*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")

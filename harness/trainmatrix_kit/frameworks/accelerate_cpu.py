@@ -1,7 +1,7 @@
-"""Shims that let Accelerate's FSDP, DeepSpeed and fp16 code run on CPU ranks.
+"""Shims that let Accelerate's FSDP, DeepSpeed, fp16 and tensor parallelism run on CPU ranks.
 
-Asked for any of the three on CPU, Accelerate silently runs plain data parallelism in fp32. Each `allow_*` opens one
-gate for the rest of the process and returns its description, so the usual call is `cell.shim(allow_fsdp())`. The
+Accelerate refuses the last on CPU. For the others it silently runs plain data parallelism in fp32. Each `allow_*` opens
+one gate for the rest of the process and returns its description, so the usual call is `cell.shim(allow_fsdp())`. The
 `Accelerator` must still be told to use the CPU, by `cpu=True` or `ACCELERATE_USE_CPU`, or it sees one process.
 """
 
@@ -27,6 +27,13 @@ def allow_deepspeed() -> str:
     """DeepSpeed itself needs `DS_ACCELERATOR=cpu` when it is imported."""
     _admit_cpu_ranks("deepspeed_plugin", posing_as=DistributedType.DEEPSPEED)
     return "Accelerate's DeepSpeed plugin, which it ignores on CPU, is let through, and its device cpu:0 becomes cpu"
+
+
+@functools.cache
+def allow_tensor_parallelism() -> str:
+    """Only for a process in which every `Accelerator` has it: without it, these ranks would be wrapped as GPUs are."""
+    Accelerator.multi_device = property(lambda self: self.use_distributed)
+    return "Accelerate's check that tensor parallelism has accelerators is bypassed"
 
 
 @functools.cache
