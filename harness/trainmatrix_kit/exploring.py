@@ -119,7 +119,7 @@ class _Search:
             self._cover(spare_jobs)
             # By now their parts have passed in other jobs, so shrinking them seldom takes one.
             while confirmed:
-                self._shrink(confirmed[0], self._fails_unless_part_of_a_pass)
+                self._shrink_suspect(confirmed[0])
                 del confirmed[0]
         finally:
             for suspect in confirmed:
@@ -159,6 +159,11 @@ class _Search:
         smallest = self.cover.shrink(chosen, fails)
         self.cover.forbid(smallest)
         self._find(smallest, "only with" if smallest else "even with", self._failure(smallest))
+
+    def _shrink_suspect(self, suspect: Combination) -> None:
+        # If a part of it fails, the fault is not the suspected one, and may have been masked in a job that passed.
+        as_suspected = self.cover.shrink(suspect, self._fails_unless_part_of_a_pass) == suspect
+        self._shrink(suspect, self._fails_unless_part_of_a_pass if as_suspected else self._fails)
 
     def _failure(self, chosen: Combination) -> _Failure:
         failure = self._tried[chosen]

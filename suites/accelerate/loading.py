@@ -91,6 +91,8 @@ def _suspects(job: Job) -> list[Collection[Trait]]:
         [OWN_BATCH_SAMPLER],
         [DISPATCH, RESUME],
         [SEEDABLE, DEVICE_SPECIFIC],
+        # In older releases this raises, and with dispatched batches on one rank alone, which would end the search.
+        [STATEFUL, WORKERS],
         [SHUFFLING, STATEFUL, WORKERS],
     ]
 

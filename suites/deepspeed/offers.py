@@ -45,7 +45,7 @@ def offer(job: Job) -> Offer:
             *_conflicts(job),
             *(known for known, shown in _known_issues(job) if not shown),
         ],
-        suspects=[known for known, shown in _known_issues(job) if shown],
+        suspects=[*_masked(job), *(known for known, shown in _known_issues(job) if shown)],
     )
 
 
@@ -53,6 +53,12 @@ def _common(job: Job, trait: Trait) -> Trait:
     # The converter to universal checkpoints knows only Adam's state.
     converts = trait == traits.MORE_DEVICES and zero_stage(job) > 0
     return replace(trait, needs=[*trait.needs, traits.ADAMW]) if converts else trait
+
+
+def _masked(job: Job) -> Iterator[Collection[Trait]]:
+    """`immediate_grad_update` needs this option and replaces its code, so a job with both says nothing about it."""
+    if zero_stage(job) == 1 and not is_pipeline(job):
+        yield traits.ACCUMULATION, options.FP32_ACCUMULATION
 
 
 def _too_slow(job: Job) -> Iterator[Collection[Trait]]:

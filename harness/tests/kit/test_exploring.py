@@ -110,6 +110,16 @@ def test_a_suspect_that_is_the_smallest_set_costs_one_job():
     assert found.sets == [{"d", "e"}, set("abcdf"), set("abcef")]
 
 
+def test_a_suspect_that_fails_for_another_reason_is_shrunk_by_jobs_and_not_by_inference():
+    def wrong(names):
+        return "e" in names and "f" not in names
+
+    offer = Offer(traits=[F, A, C, D, E], suspects=[(C, D, E)], conflicts=[(D, F)])
+    found = Explored(None, offer, wrong, devices=4)
+    assert set("face") in found.sets
+    assert found.messages == ["fails only with e: it is wrong"]
+
+
 def test_only_the_leading_device_count_tries_traits_unless_the_run_is_thorough():
     with pytest.raises(pytest.skip.Exception, match="the cell of 2 devices tries traits"):
         Explored(None, Offer(traits=LETTERS), devices=4, leading_devices=2)
