@@ -59,7 +59,8 @@ The command exits 1 unless all of this holds:
 _SAMPLING = """\
 A bug that a check was written for says little about the next one. So a model drew a sample without looking at the
 checks: for each framework, the first silent bugs in its history or in a search of its tracker that can show on CPU in a
-release of 2023 or later. Each was tried before anything was changed for it."""
+release of 2023 or later. A bug counts as caught at first try only if the suites of commit 97b47d1, which are older than
+the sample, tell its two releases apart."""
 _BUG_KEYS = {
     "`description`, `link`": "What goes wrong, and the report or the fix.",
     "`package`, `fails`, `passes`": "The bad and the good release, in quotes. A bug with no fix has no `passes`.",
