@@ -61,7 +61,8 @@ REENTRANT = Trait(
     excludes=[traits.CALLED_TWICE, traits.UNUSED_ON_RANKS, traits.UNFROZEN],
 )
 NO_LOSS_ARGUMENTS = Trait("a model without loss arguments", options={"no_loss_arguments": True})
-LOSS_FUNCTION = Trait("compute_loss_func", options={"compute_loss_func": True})
+#: It takes the place of the model's loss, so it would hide what the Trainer does with that.
+LOSS_FUNCTION = Trait("compute_loss_func", options={"compute_loss_func": True}, excludes=[NO_LOSS_ARGUMENTS])
 OWN_COUNTS = argument("average_tokens_across_devices", False)
 #: Each new process would take seconds to compile.
 TORCH_COMPILE = Trait(
