@@ -65,8 +65,9 @@ def test_an_adapter_that_knows_no_traits_passes_and_is_told_what_it_could_add(pr
     assert project.run("toy/ddp/fp16/2").returncode == 0
     results = {check["name"]: check for check in project.cells()["toy/ddp/fp16/2"]["checks"]}
     assert list(results) == checks.__all__
-    assert [check["outcome"] for check in results.values()] == ["passed"] * 9 + ["skipped"] * 3
+    assert [check["outcome"] for check in results.values()] == ["passed"] * 9 + ["skipped"] * 4
     assert "`offer(job)`" in results["test_combinations"]["message"]
+    assert "`offer(job)`" in results["test_recomputation"]["message"]
     assert "`loader_offer(job)`" in results["test_loaders"]["message"]
     measure = results["test_matches_reference"]["measure"]
     assert 0 < measure["error"] < measure["limit"]
