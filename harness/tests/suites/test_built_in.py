@@ -44,11 +44,12 @@ def test_two_ranks_pass_the_common_checks(tmp_path, name):
 
 
 @pytest.mark.frameworks
-def test_torch_honours_its_traits_and_its_live_bug_hides_none_of_them(tmp_path):
+def test_torch_honours_its_traits_and_its_live_bugs_hide_none_of_them(tmp_path):
     with Project(tmp_path, "venv") as project:
         ended = run(project, "torch/single/bf16/1", "-k", "test_combinations")
         assert project.outcomes() == {"torch/single/bf16/1": "known-issue"}, ended.stdout
-        [check] = project.cells()["torch/single/bf16/1"]["checks"]
+        check, further = project.cells()["torch/single/bf16/1"]["checks"]
+    assert further["message"].startswith("raises only with a module called twice and selective checkpointing")
     assert check["message"].startswith("fails only with AdamW, a save before the first step and get_state_dict")
     assert "traits that never passed" not in check["evidence"]
     assert len(check["evidence"]["traits that passed"]) > 25

@@ -17,14 +17,26 @@ def test_a_suite_without_faults_is_told_where_they_go(tmp_path, names):
         choose(plan, names, all_checks=False)
 
 
-@pytest.mark.parametrize("capability", [7.5, 9.0])
-def test_one_gpu_leaves_out_only_the_faults_that_need_two(capability):
+def on_one_gpu(capability):
     machine = Hardware(accelerator="cuda", gpus=(Gpu(uuid="GPU-0", capability=capability),))
-    plantings = choose(make_plan(Settings(), find_suites(), machine), [], all_checks=False)
-    assert len({one.name for one in plantings if one.planned.runs}) == 23
+    return choose(make_plan(Settings(), find_suites(), machine), [], all_checks=False)
+
+
+def test_one_gpu_leaves_out_only_the_faults_that_need_more():
+    plantings = on_one_gpu(9.0)
+    assert {one.planned.cell.suite for one in plantings if one.planned.runs} == {suite.name for suite in find_suites()}
     assert {name for names in left_out(plantings).values() for name in names} == {
         *("summed-not-averaged", "never-reduced", "sync-stays-off", "ranks-get-the-same-data", "one-bit-flips"),
         *("shards-not-broadcast", "optimizer-state-on-one-rank", "optimizer-state-lost-on-resize"),
         *("fsdp-never-shards", "mixed-precision-policy-ignored", "clipped-by-the-shards-norm", "overflow-stays-local"),
-        "pipeline-loses-a-chunk",
+        *("pipeline-loses-a-chunk", "averaged-over-the-whole-mesh", "expert-gradients-summed", "experts-not-averaged"),
+        *("ranks-shuffle-apart", "no-sync-never-ends", "prepared-model-never-reduces"),
     }
+
+
+def test_a_gpu_without_bf16_plants_as_many_faults_in_torch_and_names_the_others():
+    old, new = on_one_gpu(7.5), on_one_gpu(9.0)
+    lost = {(one.planned.cell.suite, one.name) for one in new if one.planned.runs}
+    lost -= {(one.planned.cell.suite, one.name) for one in old if one.planned.runs}
+    assert "torch" not in {suite for suite, _ in lost}
+    assert {name for _, name in lost} == set(left_out(old)["needs compute capability 8.0, and this machine has 7.5"])
