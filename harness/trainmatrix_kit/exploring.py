@@ -15,6 +15,7 @@ from trainmatrix_kit.exchange import EveryRankError
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.phrases import listed
 from trainmatrix_kit.traits import MORE_DEVICES, NEW_PROCESSES, Offer, Trait, with_traits
+from trainmatrix_kit.wire.protocol import NOT_TRIED
 
 #: Runs a job, and returns what is wrong with it. Its second argument is the job's traits.
 Judge = Callable[[Job, list[Trait]], list[str]]
@@ -221,7 +222,7 @@ class _Search:
             "jobs": len(self._tried),
             "traits that passed": [name for one, name in enumerate(names) if one not in cover.untried],
             "traits that never passed": [names[one] for one in sorted(cover.untried - self._spared)],
-            "traits not tried": [f"{name}: {reason}" for name, reason in not_offered.items()],
+            NOT_TRIED: [f"{name}: {reason}" for name, reason in not_offered.items()],
             "sets that the adapter keeps out": cover.conflicts,
             "pairs that passed together": "{} of {}".format(*cover.pairs),
             "largest share of a limit that passed": measure and round(measure["error"] / measure["limit"], 2),

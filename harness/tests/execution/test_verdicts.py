@@ -85,6 +85,13 @@ def test_a_known_issue_is_gone_only_when_all_its_checks_pass():
     assert issues_gone([passed, failed], [ISSUE]) == issues_gone([], [ISSUE]) == []
 
 
+@pytest.mark.parametrize(("left_out", "notes"), [("torch.compile: it is slow", 0), ("LoRA: PEFT is not installed", 1)])
+def test_an_issue_is_not_gone_because_its_trait_was_left_out(left_out, notes):
+    rule = Rule(known_issue="compiled wrongly", checks=("test_*",), message=r"only with buffers and torch\.compile")
+    check = Check(name="test_combinations", outcome="passed", evidence={"traits not tried": [left_out]})
+    assert len(issues_gone([check], [rule])) == notes
+
+
 @pytest.mark.parametrize(
     ("status", "checks", "outcome"),
     [

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from trainmatrix.config.rules import Rule
 from trainmatrix.results.record import CHECK_WENT_WRONG, Check, CheckOutcome, Losses, Measure
 from trainmatrix_kit.wire.names import check_matches
-from trainmatrix_kit.wire.protocol import SESSION_TEARDOWN, TEARDOWN, UNFINISHED, RankReport
+from trainmatrix_kit.wire.protocol import NOT_TRIED, SESSION_TEARDOWN, TEARDOWN, UNFINISHED, RankReport
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -119,7 +119,13 @@ def issues_gone(checks: Sequence[Check], rules: Sequence[Rule]) -> list[str]:
     notes = []
     for rule in rules:
         ran = [check for check in checks if check.outcome != "skipped" and check_matches(check.name, rule.checks)]
-        if ran and all(check.outcome == "passed" for check in ran):
+        if ran and all(check.outcome == "passed" and not _lacked_its_trigger(check, rule) for check in ran):
             names = ", ".join(check.name for check in ran)
             notes.append(f"a known issue no longer fails {names}; narrow or remove its rule: {rule.known_issue}")
     return notes
+
+
+def _lacked_its_trigger(check: Check, rule: Rule) -> bool:
+    """Whether the rule's message names a trait that the check left out."""
+    left_out, message = check.evidence.get(NOT_TRIED), (rule.message or "").replace("\\", "")
+    return isinstance(left_out, list) and any(str(entry).partition(": ")[0] in message for entry in left_out)

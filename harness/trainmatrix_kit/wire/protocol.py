@@ -78,6 +78,9 @@ class RankReport(TypedDict):
 # A check's second and later failures are parts of it: one of these, or the label of a subtest in square brackets.
 TEARDOWN, SESSION_TEARDOWN, UNFINISHED = "(teardown)", "(session teardown)", "(unfinished)"
 
+#: Under this name a check's evidence lists the traits that it left out, each as "NAME: REASON".
+NOT_TRIED = "traits not tried"
+
 # "provisional": one rank's failure, sent at once so that an interruption cannot lose it; the whole check follows.
 # "rerun": one rank's failure, after which a pytest plugin ran the test again.
 Stage = Literal["ended", "provisional", "rerun"]
