@@ -1,6 +1,7 @@
 """Runs a check over combinations of traits, and reports each fault with the smallest set that shows it."""
 
 import os
+import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -187,7 +188,9 @@ class _Search:
 
     def _fails(self, chosen: Combination) -> bool:
         if chosen not in self._tried:
+            began = time.monotonic()
             self._tried[chosen] = self._run(chosen)
+            print(f"it {'failed' if self._tried[chosen] else 'passed'} in {time.monotonic() - began:.1f} s")
             if not self._tried[chosen]:
                 self.cover.passed(chosen)
         return self._tried[chosen] is not None

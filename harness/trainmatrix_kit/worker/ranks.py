@@ -84,7 +84,11 @@ class Launcher:
         shared, tempfile.tempdir = os.path.join(tempfile.gettempdir(), ""), None
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        exits.shut_down(session.run_session(settings), Path(f"{files}.exit"), shared)
+        code = session.run_session(settings)
+        if channel is None:
+            # Shutting torch down takes as long as a job. The cell's own ranks run the same code, and do shut it down.
+            return code
+        exits.shut_down(code, Path(f"{files}.exit"), shared)
 
 
 def _execute(command: Sequence[str]) -> int:
