@@ -15,6 +15,8 @@ from trainmatrix_kit.wire.names import CellName
 FURTHER_FAILURES = "further"
 #: The note of a check that failed only because the framework raised.
 ONLY_RAISED = "raised"
+#: The note of a check that failed after every rank had finished every job, so the same ranks can run the next check.
+IN_STEP = "in step"
 
 
 @dataclass(frozen=True, kw_only=True)

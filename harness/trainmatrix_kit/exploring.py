@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from trainmatrix_kit.cell import FURTHER_FAILURES, ONLY_RAISED, Cell
+from trainmatrix_kit.cell import FURTHER_FAILURES, IN_STEP, ONLY_RAISED, Cell
 from trainmatrix_kit.combining import Combination, Cover
 from trainmatrix_kit.exchange import EveryRankError
 from trainmatrix_kit.job import Job
@@ -237,5 +237,8 @@ class _Search:
             return
         (_, first), *further = sorted(self._findings.items(), key=lambda named: named[1].raised)
         others = {names: "\n".join(failure.lines) for names, failure in further}
-        self._cell.notes.update(first.notes | {FURTHER_FAILURES: others, ONLY_RAISED: first.raised})
+        raised = any(failure and failure.raised for failure in (*self._tried.values(), *self._findings.values()))
+        self._cell.notes.update(
+            first.notes | {FURTHER_FAILURES: others, ONLY_RAISED: first.raised, IN_STEP: not raised}
+        )
         pytest.fail("\n".join(first.lines), pytrace=False)

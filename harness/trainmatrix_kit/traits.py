@@ -164,7 +164,8 @@ RESUMING = (RESUME, NEW_PROCESSES, MORE_DEVICES)
 FUSED_ATTENTION = Trait("scaled_dot_product_attention")
 FUSED_OPTIMIZER = Trait("a fused optimizer")
 CHECKPOINTING = Trait("activation checkpointing", observable=True, recomputes=True)
-COMPILE = Trait("torch.compile", observable=True, costly=True)
+#: A layer that is compiled in place saves what any other does, and each resumed model would be compiled again.
+COMPILE = Trait("torch.compile", observable=True, costly=True, excludes=[RESUME])
 KERNELS = (FUSED_ATTENTION, FUSED_OPTIMIZER, CHECKPOINTING, COMPILE)
 #: Padding that is read before it is written then spoils the result every time. See `pytorch.memory_for`.
 DIRTY_MEMORY = Trait("NaN in uninitialized memory")

@@ -57,7 +57,7 @@ def offer(job: Job, *, thorough: bool) -> Offer:
         conflicts.append(_LORA_CANNOT_LOAD)
     return Offer(
         traits=options.available(offered),
-        declined=_declined(job),
+        declined=_declined(job, offered),
         conflicts=conflicts,
         # The Trainer's rule for weight decay is tried alone too, since under LoRA no bias or norm is trained.
         suspects=[*_suspects(job), (options.FUSED_ADAMW,), (options.ADAMW,)],
@@ -74,7 +74,7 @@ def _of_strategy(job: Job, thorough: bool) -> Collection[Trait]:
     return options.DDP if job.strategy == "ddp" else ()
 
 
-def _declined(job: Job) -> dict[Trait, str]:
+def _declined(job: Job, offered: Collection[Trait]) -> dict[Trait, str]:
     declined = {traits.ASYNCHRONOUS_SAVES: "the Trainer saves synchronously"}
     if reason := _why_no_peft():
         declined[traits.LORA] = reason
@@ -82,6 +82,8 @@ def _declined(job: Job) -> dict[Trait, str]:
         declined[traits.UNUSED_ON_RANKS] = "ranks that shard must all reduce the same gradients"
     if job.strategy.startswith("deepspeed"):
         declined[traits.UNFROZEN] = "DeepSpeed fixes what is trained when it makes its engine"
+    if job.strategy == "fsdp-full-shard" and options.FSDP1 not in offered:
+        declined[options.FSDP1] = "without --thorough only fp32 on two devices has it"
     return declined
 
 

@@ -33,7 +33,7 @@ OFFER = """
 from trainmatrix_kit import Offer, traits
 
 def train(self, job, original=Toy.train):
-    if job.has(traits.CALLED_TWICE) and job.has(traits.ADAMW) and "two faults" in os.environ["TOY"]:
+    if job.has(traits.CALLED_TWICE) and job.has(traits.ADAMW) and os.environ["TOY"] in ("two faults", "a wrong result"):
         job = replace(job, lr_decay=0.0)
     if job.has(traits.FROZEN) and "two faults" in os.environ["TOY"]:
         raise ValueError("nothing may be frozen")
@@ -105,6 +105,30 @@ def test_a_known_issue_in_one_combination_does_not_hide_another_fault(project):
     assert new["name"] == "test_combinations [frozen weights]"
     assert new["message"] == "raises only with frozen weights: ValueError: nothing may be frozen"
     assert known["evidence"]["traits that never passed"] == ["frozen weights"]
+
+
+NAMES_ITS_PROCESS = """
+import os
+
+@pytest.fixture(autouse=True)
+def process(cell):
+    cell.record(process=os.getpid())
+"""
+
+
+@pytest.mark.parametrize(("behaviour", "kept"), [("a wrong result", True), ("two faults", False)])
+def test_a_failed_search_keeps_its_ranks_unless_a_job_raised(project, behaviour, kept):
+    suite = project.folder / "suites/toy"
+    (suite / "toy.py").write_text(
+        f"{(suite / 'toy.py').read_text()}import os\nfrom dataclasses import replace\n{OFFER}"
+    )
+    (suite / "conftest.py").write_text((suite / "conftest.py").read_text() + NAMES_ITS_PROCESS)
+    (suite / "test_later.py").write_text("def test_later(cell):\n    assert cell.gather(cell.rank) == [0, 1]\n")
+    project.run("toy/ddp/fp32/2", "-k", "test_combinations or test_later", "--env", f"TOY={behaviour}")
+    cell = project.cells()["toy/ddp/fp32/2"]
+    first, *_, later = cell["checks"]
+    assert (cell["outcome"], first["outcome"], later["outcome"]) == ("failed", "failed", "passed")
+    assert (first["evidence"]["process"] == later["evidence"]["process"]) == kept
 
 
 def test_the_cell_with_the_fewest_devices_above_one_that_the_rules_allow_tries_the_traits(project):

@@ -10,6 +10,7 @@ import_if_present(
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp.sharded_grad_scaler",
     "torch.distributed.tensor",
+    "torch.utils.serialization",
 )
 
 # The compiler is imported and not run, since a backward pass starts threads. Its imports may initialise CUDA to ask a
@@ -18,6 +19,7 @@ if not os.path.exists("/dev/nvidiactl"):
     # Otherwise older releases start a pool of processes on import.
     os.environ.setdefault("TORCH_WARM_POOL", "0")
     import_if_present(
+        "sympy.tensor.tensor",
         "torch._dynamo.backends.debugging",
         "torch._dynamo.repro.after_dynamo",
         "torch._inductor.lowering",

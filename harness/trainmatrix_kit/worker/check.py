@@ -5,8 +5,9 @@ import time
 from collections import Counter, defaultdict
 from typing import Literal
 
+from trainmatrix_kit.cell import IN_STEP
 from trainmatrix_kit.wire.names import check_matches
-from trainmatrix_kit.wire.protocol import UNFINISHED, RankReport
+from trainmatrix_kit.wire.protocol import TEARDOWN, UNFINISHED, RankReport
 from trainmatrix_kit.worker.state import CellState
 
 # Seconds that the other ranks get to end a check that has failed on one rank. They are usually stuck waiting for it.
@@ -43,7 +44,9 @@ class OpenCheck:
     def needs_new_ranks(self) -> bool:
         """After a failure, a rerun or any disagreement, the ranks' collectives may be out of step."""
         mixed = len({report["outcome"] for report in self.reports.values()}) > 1
-        return self.failed or mixed or (self._rerun and len(self._cell.logs) > 1)
+        torn_down = all(part != TEARDOWN for failures in self._further.values() for part, _ in failures)
+        in_step = torn_down and all(report["notes"].get(IN_STEP) for report in self.reports.values())
+        return (self.failed and not in_step) or mixed or (self._rerun and len(self._cell.logs) > 1)
 
     @property
     def stop_at(self) -> float:

@@ -37,6 +37,7 @@ class RankGroup:
         self._resources = contextlib.ExitStack()
         self._ranks: list[Rank] = []
         self._extra_ranks: list[Rank] = []
+        self._failed = False
         self._requester: Rank | None = None
         self._check: OpenCheck | None = None
         self._last: OpenCheck | None = None
@@ -180,6 +181,7 @@ class RankGroup:
     def _end_check(self) -> None:
         if self._check:
             self._check.end()
+            self._failed |= self._check.failed
             self._check, self._last = None, self._check
 
     def _start_extra_ranks(self, requester: Rank, devices: int, folder: Path) -> None:
@@ -247,7 +249,8 @@ class RankGroup:
         if self._stopping:
             return code in (*_PASSED, *_FAILED)
         reported = self._last and any(report["rank"] == rank.number for report in self._teardown_errors)
-        return set(rank.collected) <= set(self._cell.ended) and bool(code in _PASSED or reported)
+        explained = code in _PASSED or reported or (self._failed and code in _FAILED)
+        return set(rank.collected) <= set(self._cell.ended) and bool(explained)
 
     def _conclude(self) -> bool:
         cell, check = self._cell, self._check
