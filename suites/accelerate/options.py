@@ -126,7 +126,10 @@ FLAT = _argument(
     needs=[MODEL_FIRST],
     excludes=[traits.GROUPS, traits.FROZEN, traits.UNFROZEN, traits.LORA, traits.COMPILE],
 )
+#: The default is a trait too. Otherwise its alternatives would be in every job.
+FULL_SHARD = Trait("FULL_SHARD by blocks", excludes=[SHARD_GRAD_OP, NO_SHARD, BY_SIZE, NO_WRAP])
 FSDP = (
+    FULL_SHARD,
     *SHARDED,
     MODEL_FIRST,
     SHARDED_STATE,
@@ -144,7 +147,9 @@ RAM_EFFICIENT = _argument("fsdp", "cpu_ram_efficient_loading", excludes=[traits.
 REPLICATED = _seen(
     Trait("dp_replicate_size=2", excludes=[MORE_DEVICES]), lambda model: next(model.parameters()).device_mesh.ndim == 2
 )
-FSDP2 = (*SHARDED, FULL_STATE, RAM_EFFICIENT, _argument("fsdp", "reshard_after_forward", False))
+STAYS_WHOLE = _argument("fsdp", "reshard_after_forward", False)
+RESHARDED = Trait("resharding by blocks", excludes=[STAYS_WHOLE, BY_SIZE, NO_WRAP])
+FSDP2 = (RESHARDED, *SHARDED, FULL_STATE, RAM_EFFICIENT, STAYS_WHOLE)
 
 
 def _reduction_in_fp32(job: Job) -> Trait:

@@ -24,7 +24,8 @@ def for_training(job: Job) -> Offer:
     first = (options.STATIC_GRAPH, options.TWO_OPTIMIZERS)
     offered = sorted([*traits.COMMON, *offer.traits], key=lambda trait: trait not in first)
     suspects = [*offer.suspects, (options.STATIC_ACCUMULATION,)]
-    return replace(offer, traits=offered, conflicts=conflicts, suspects=suspects)
+    declined = {**offer.declined, traits.LORA: "PEFT is tried in the suites of the libraries that are built on it"}
+    return replace(offer, traits=offered, declined=declined, conflicts=conflicts, suspects=suspects)
 
 
 def _fabric(job: Job) -> Offer:
@@ -44,7 +45,8 @@ def _fabric(job: Job) -> Offer:
         own = [options.LOAD_IN_PLACE, *options.DDP * (job.strategy == "ddp")]
     if job.strategy == "ddp-spawn":
         declined[traits.NEW_PROCESSES] = "the spawned ranks serve all jobs, as each launch imports Lightning anew"
-    return Offer(traits=[*options.FABRIC, *own], declined=declined, conflicts=conflicts)
+    suspects = [(traits.OVERFLOW, traits.FUSED_OPTIMIZER)] if job.strategy == "fsdp" else []
+    return Offer(traits=[*options.FABRIC, *own], declined=declined, conflicts=conflicts, suspects=suspects)
 
 
 def _trainer(job: Job) -> Offer:

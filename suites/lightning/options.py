@@ -73,17 +73,20 @@ CHECKPOINTING_POLICY = _argument(
     "activation_checkpointing_policy",
     excludes=[traits.CHECKPOINTING],
     recomputes=True,
-    observable=True,
 )
 CPU_OFFLOAD = _argument("fsdp", "cpu_offload", excludes=[SYNC_EACH_BATCH])
+ONE_UNIT = _argument("fsdp", "auto_wrap_policy", None)
+#: The default is a trait too. Otherwise its alternatives would be in every job.
+FULL_SHARD = Trait("FULL_SHARD by blocks", excludes=[SHARD_GRAD_OP, NO_SHARD, ONE_UNIT])
 FSDP = [
+    FULL_SHARD,
     FULL_STATE,
     replace(LOAD_IN_PLACE, needs=[traits.RESUME, FULL_STATE]),
     FLAT_PARAMETERS,
     SHARD_GRAD_OP,
     NO_SHARD,
     CHECKPOINTING_POLICY,
-    _argument("fsdp", "auto_wrap_policy", None),
+    ONE_UNIT,
     _argument("fsdp", "forward_prefetch"),
     _argument("fsdp", "backward_prefetch", BackwardPrefetch.BACKWARD_POST, "backward_prefetch=BACKWARD_POST"),
     _argument("fsdp", "limit_all_gathers", False),
@@ -93,7 +96,9 @@ FSDP = [
 
 def hybrid_shard(devices: int) -> Trait:
     settings = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": (2, devices // 2)}
-    return Trait("sharding_strategy=HYBRID_SHARD", options={"fsdp": settings}, excludes=[SHARD_GRAD_OP, NO_SHARD])
+    return Trait(
+        "sharding_strategy=HYBRID_SHARD", options={"fsdp": settings}, excludes=[FULL_SHARD, SHARD_GRAD_OP, NO_SHARD]
+    )
 
 
 # The Trainer

@@ -63,4 +63,6 @@ def for_loading(job: Job) -> Offer:
     ]
     # A persistent loader sleeps for half a second between epochs.
     common = [replace(trait, costly=trait == loaders.PERSISTENT_WORKERS) for trait in loaders.COMMON]
+    # Without shuffling, only the workers draw anything from the seed.
+    common = [replace(one, needs=[loaders.WORKERS]) if one == loaders.SECOND_SEED else one for one in common]
     return Offer(traits=[*common, *options.LOADER], declined=declined, conflicts=conflicts)

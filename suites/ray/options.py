@@ -32,7 +32,7 @@ DDP = {
 
 def offer(job: Job) -> Offer:
     """For `ddp`."""
-    declined = {}
+    declined = {traits.LORA: "PEFT is tried in the suites of the libraries that are built on it"}
     if not hasattr(ray.train, "get_all_reported_checkpoints") or not hasattr(ray.train, "CheckpointUploadMode"):
         declined[traits.ASYNCHRONOUS_SAVES] = "this release cannot upload a checkpoint asynchronously and wait for it"
     if "checkpoint_dir_name" not in inspect.signature(ray.train.report).parameters:

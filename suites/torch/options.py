@@ -131,8 +131,12 @@ LOW_PRECISION_GRADIENTS = _argument(
     precisions=["bf16"],
     excludes=[traits.ADAMW, traits.FUSED_OPTIMIZER, FOREACH],
 )
-SHARD_GRAD_OP, NO_SHARD, HYBRID_SHARD = _one_of(
-    *(Trait(name, options={"sharding_strategy": name}) for name in ("SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD"))
+#: The default is a trait too. Otherwise its alternatives would be in every job.
+FULL_SHARD, SHARD_GRAD_OP, NO_SHARD, HYBRID_SHARD = _one_of(
+    *(
+        Trait(name, options={"sharding_strategy": name})
+        for name in ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD")
+    )
 )
 
 
@@ -140,6 +144,7 @@ def _fsdp(job: Job) -> list[Trait]:
     return [
         ALWAYS_SYNC,
         ORIGINAL_PARAMETERS,
+        FULL_SHARD,
         SHARD_GRAD_OP,
         NO_SHARD,
         *([HYBRID_SHARD] if job.devices >= 4 else []),
@@ -197,10 +202,10 @@ SPLIT_VOCABULARY = Trait("a split vocabulary")
 LOSS_PARALLEL = Trait("loss_parallel", needs=[SPLIT_VOCABULARY])
 #: It divides all that has been accumulated, at the end of each call.
 SCALE_GRADS = Trait("scale_grads", excludes=[ACCUMULATION])
-GPIPE, INTERLEAVED, ZERO_BUBBLE = _one_of(
+ONE_F_ONE_B, GPIPE, INTERLEAVED, ZERO_BUBBLE = _one_of(
     *(
         Trait(name, options={"pipeline": name})
-        for name in ("ScheduleGPipe", "ScheduleInterleaved1F1B", "ScheduleInterleavedZeroBubble")
+        for name in ("Schedule1F1B", "ScheduleGPipe", "ScheduleInterleaved1F1B", "ScheduleInterleavedZeroBubble")
     )
 )
 
@@ -211,7 +216,7 @@ def of_strategy(job: Job) -> list[Trait]:
     state = [FULL_STATE, OFFLOADED_STATE, TRAINABLE_STATE, FLAT_STATE]
     split = [SEQUENCE_PARALLEL, SPLIT_VOCABULARY, LOSS_PARALLEL, LOG_SOFTMAX]
     # Two stages for each device need four layers for two devices, and the model has no more.
-    schedules = [GPIPE, INTERLEAVED, ZERO_BUBBLE] if job.devices == 2 else [GPIPE]
+    schedules = [ONE_F_ONE_B, GPIPE, *([INTERLEAVED, ZERO_BUBBLE] if job.devices == 2 else [])]
     alone = [
         ADAM,
         *SCHEDULES[1:],
