@@ -147,7 +147,7 @@ def test_recomputation(trials: Trials) -> None:
         pytest.skip("recomputation is checked in fp32; --thorough checks it in every precision")
     ways = [trait for trait in offer.traits if trait.recomputes]
     # Each is tried alone, since one would take the place of another.
-    alone = replace(offer.only(*(needed for way in ways for needed in way.with_needs())), suspects=list(zip(ways)))
+    alone = replace(offer.around(*ways), suspects=list(zip(ways)))
     explore(trials.cell, job, alone, partial(recomputation.against_kept, trials, job))
 
 
@@ -170,7 +170,7 @@ def test_wide(trials: Trials) -> None:
         pytest.skip(f"the wide workload is not trained: {reason}")
     if not trials.cell.thorough:
         pytest.skip("the wide workload is slow on CPU ranks; --thorough trains it")
-    kernels = offer.only(traits.ADAMW, *traits.KERNELS)
+    kernels = offer.around(traits.ADAMW, *traits.KERNELS)
     explore(trials.cell, traits.WIDE.change(job), kernels, partial(combined.against_traits, trials))
 
 

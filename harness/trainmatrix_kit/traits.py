@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainmatrix_kit.job import AdamW, Event, Job
+from trainmatrix_kit.job import AdamW, Event, Job, Sgd
 from trainmatrix_kit.workloads import Workload
 
 #: A job that resumes does so from the checkpoint that was saved after this many steps.
@@ -34,7 +34,8 @@ class Trait:
     observable: bool = field(default=False, compare=False, repr=False)
     #: If true it takes seconds. One job has it, and on CPU only in fp32 on up to two devices, unless `--thorough`.
     costly: bool = field(default=False, compare=False, repr=False)
-    #: If true it is a way to checkpoint activations, which `test_recomputation` also tries with dropout.
+    #: If true it is a way to checkpoint activations, so some rank must observe `CHECKPOINTING`.
+    #: `test_recomputation` also tries it with dropout.
     recomputes: bool = field(default=False, compare=False, repr=False)
 
     def with_needs(self) -> set["Trait"]:
@@ -60,6 +61,10 @@ class Offer:
     def only(self, *traits: Trait) -> "Offer":
         declined = {trait: reason for trait, reason in self.declined.items() if trait in traits}
         return replace(self, traits=[trait for trait in self.traits if trait in traits], declined=declined)
+
+    def around(self, *traits: Trait) -> "Offer":
+        """Only these, and what they need as this adapter offers them."""
+        return self.only(*traits, *(needed for one in self.traits if one in traits for needed in one.with_needs()))
 
     def without(self, *traits: Trait) -> "Offer":
         return self.only(*(trait for trait in (*self.traits, *self.declined) if trait not in traits))
@@ -174,7 +179,9 @@ DIRTY_MEMORY = Trait("NaN in uninitialized memory")
 def _widen(job: Job) -> Job:
     sizes = {"vocabulary": 512, "length": 128, "width": 512, "heads": 8, "hidden": 1536, "blocks": 3}
     wide = Workload(**sizes, experts=job.workload.experts)  # type: ignore[arg-type]
-    return replace(job, workload=wide)
+    # Its gradients are so small that at SGD's usual rate, rounding the weights to fp32 would spoil their updates.
+    optimizer = replace(job.optimizer, lr=1.0) if isinstance(job.optimizer, Sgd) else job.optimizer
+    return replace(job, workload=wide, optimizer=optimizer)
 
 
 #: `test_wide` trains it: 8.5 million parameters, which fill three of DDP's buckets, in heads of 64.

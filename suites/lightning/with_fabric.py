@@ -61,8 +61,6 @@ def train(fabric: Fabric, job: Job) -> Trained:
     seed_rank(job, fabric.global_rank)
     with fabric.init_module() if job.has(options.INIT_MODULE) else nullcontext():
         transformer = pytorch.Transformer(job)
-    if job.has(options.CHECKPOINTING_POLICY):
-        _watch_recomputation(transformer)
     model, optimizer, schedule = _set_up(fabric, job, transformer)
     precision = fabric.strategy.precision
     scaler = getattr(precision, "scaler", None)
@@ -145,14 +143,6 @@ def _set_up(fabric: Fabric, job: Job, transformer: pytorch.Transformer) -> tuple
     schedule = pytorch.schedule_for(job, optimizer)
     model, optimizer = fabric.setup(model, optimizer) if jointly else (model, fabric.setup_optimizers(optimizer))
     return model, optimizer, schedule
-
-
-def _watch_recomputation(transformer: pytorch.Transformer) -> None:
-    def note(*_: Any) -> None:
-        if torch._C._current_graph_task_id() != -1:
-            transformer.witness.observed.add(options.CHECKPOINTING_POLICY.name)
-
-    transformer.blocks[0].norm1.register_forward_pre_hook(note)
 
 
 def read(fabric: Fabric, job: Job) -> Reading:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -473,6 +474,22 @@ def recomputation_draws_anew() -> None:
             fired()
 
     replace(torch.utils.checkpoint, "set_device_states")(lambda *_, **__: fired())
+
+
+def recomputation_ignored() -> None:
+    @replace(CheckpointWrapper, "forward")
+    def _(original: Original, self: CheckpointWrapper, *args: Any) -> Any:
+        fired()
+        return self._checkpoint_wrapped_module(*args)
+
+
+def large_attention_scales_wrongly() -> None:
+    @replace(nn.functional, "scaled_dot_product_attention")
+    def _(original: Original, query: Tensor, *args: Tensor, **kwargs: Any) -> Tensor:
+        if query.shape[-1] < 64:
+            return original(query, *args, **kwargs)
+        fired()
+        return original(query, *args, **kwargs, scale=1.02 * query.shape[-1] ** -0.5)
 
 
 def compiler_swaps_an_operator() -> None:

@@ -107,6 +107,27 @@ def test_a_known_issue_in_one_combination_does_not_hide_another_fault(project):
     assert known["evidence"]["traits that never passed"] == ["frozen weights"]
 
 
+CLAIMS_TO_RECOMPUTE = """
+def claiming(self, job, original=Toy.train):
+    trained = original(self, replace(job, dropout=0.0))
+    return replace(trained, evidence=replace(trained.evidence, observed=frozenset([traits.CHECKPOINTING.name])))
+
+Toy.train = claiming
+"""
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [("", "no rank saw activation checkpointing take effect"), (CLAIMS_TO_RECOMPUTE, "the same without dropout")],
+    ids=["nothing recomputed", "nothing dropped"],
+)
+def test_recomputation_needs_a_second_pass_and_dropout(project, more, message):
+    with (project.folder / "suites/toy/toy.py").open("a") as toy:
+        toy.write(f"import os\nfrom dataclasses import replace\n{OFFER}{more}")
+    assert project.run("toy/ddp/fp32/2", "-k", "test_recomputation", "--env", "TOY=kernel").returncode == 1
+    assert message in project.cells()["toy/ddp/fp32/2"]["checks"][0]["message"]
+
+
 NAMES_ITS_PROCESS = """
 import os
 

@@ -71,7 +71,7 @@ def run_request(
         env={**given, **planned.env},
         gpus=list(gpus),
         seed=settings.seed,
-        thorough=settings.thorough,
+        thorough=settings.thorough or planned.thorough,
         leading_devices=0 if planned.leads else suite.leading_devices(planned.cell, plan.hardware.accelerator),
         timeout=planned.timeout,
         keyword=planned.keyword or settings.keyword,

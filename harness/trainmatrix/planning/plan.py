@@ -38,6 +38,8 @@ class PlannedCell:
     keyword: str | None = None
     # If true, it tries traits whatever its number of devices.
     leads: bool = False
+    # Whether it is checked as with `--thorough`, whatever the settings say.
+    thorough: bool = False
 
     @property
     def id(self) -> str:

@@ -26,6 +26,8 @@ class Fault(Table):
     cells: Annotated[Several[Pattern], must(len, "is missing.")]
     # The checks that should catch it, which are the only ones run unless all are asked for.
     checks: Annotated[Several[Text], must(len, "is missing.")]
+    # Whether those checks need what `--thorough` adds.
+    thorough: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _planted(planned: PlannedCell, name: str, fault: Fault, all_checks: bool) ->
     keyword = None if all_checks else " or ".join(fault.checks)
     env = {**planned.env, FAULT_VARIABLE: name}
     cell = planned.cell.with_axis(FAULT, name)
-    return replace(planned, cell=cell, env=env, keyword=keyword, known_issues=(), leads=True)
+    return replace(planned, cell=cell, env=env, keyword=keyword, known_issues=(), leads=True, thorough=fault.thorough)
 
 
 def with_controls(plan: Plan, plantings: Sequence[Planting]) -> Plan:
@@ -109,8 +111,14 @@ def with_controls(plan: Plan, plantings: Sequence[Planting]) -> Plan:
     for planting in plantings:
         keywords.setdefault(planting.control, set()).add(planting.planned.keyword)
     healthy = plan.only(lambda planned: planned.id in keywords)
+    thorough = {planting.control for planting in plantings if planting.fault.thorough}
     controls = [
-        replace(planned, keyword=" or ".join(sorted(filter(None, keywords[planned.id]))) or None, leads=True)
+        replace(
+            planned,
+            keyword=" or ".join(sorted(filter(None, keywords[planned.id]))) or None,
+            leads=True,
+            thorough=planned.id in thorough,
+        )
         for planned in healthy.cells
     ]
     return replace(healthy, cells=(*controls, *(planting.planned for planting in plantings)))

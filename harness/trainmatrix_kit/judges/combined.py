@@ -59,8 +59,7 @@ def _evaluated(trials: Trials, job: Job, trained: Sequence[Trained]) -> list[str
 
 
 def _took_effect(job: Job, chosen: Sequence[Trait], trained: Sequence[Trained]) -> list[str]:
-    observed = frozenset().union(*(account.evidence.observed for account in trained))
-    lines = [f"no rank saw {one.name} take effect" for one in chosen if one.observable and one.name not in observed]
+    lines = effect.unobserved(chosen, trained)
     for event in job.events:
         if event.folder and not any(path.is_file() for path in event.folder.rglob("*")):
             lines.append(f"the save before step {event.step + 1} wrote no file")

@@ -7,6 +7,7 @@ from trainmatrix_kit.adapter import Holding, Layout, Trained
 from trainmatrix_kit.comparison import finite
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.phrases import listed, ranks
+from trainmatrix_kit.traits import CHECKPOINTING, Trait
 
 _MATMUL_DTYPES = {"fp32": "float32", "tf32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 #: How far a rank's share may exceed an equal share, for even and for uneven layouts. The larger value still
@@ -155,3 +156,13 @@ def _place(what: str, holdings: Sequence[Holding], expected: str) -> Iterator[st
             for held in holdings
         ]
     )
+
+
+def unobserved(chosen: Sequence[Trait], trained: Sequence[Trained]) -> list[str]:
+    """The traits that can be seen at work, and were not."""
+    observed = frozenset().union(*(account.evidence.observed for account in trained))
+    return [
+        f"no rank saw {one.name} take effect"
+        for one in chosen
+        if (one.observable and one.name not in observed) or (one.recomputes and CHECKPOINTING.name not in observed)
+    ]

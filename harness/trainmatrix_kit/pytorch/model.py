@@ -104,6 +104,9 @@ class Attention(nn.Module):
         self.witness = witness
 
     def forward(self, x: Tensor) -> Tensor:
+        # A forward pass inside the backward pass is a recomputation, whoever asked for it.
+        if torch._C._current_graph_task_id() != -1:
+            self.witness.observed.add(traits.CHECKPOINTING.name)
         size, length = self.head_size, x.shape[1]
         # The number of heads is left open, as under tensor parallelism a rank has only some.
         q, k, v = (part(x).unflatten(-1, (-1, size)).transpose(1, 2) for part in (self.query, self.key, self.value))
@@ -160,22 +163,11 @@ class Block(nn.Module):
         self.norm2 = Norm(job.workload)
         self.mlp: nn.Module = (Mixture if mixture else Mlp)(job.workload, witness)
         self.dropout = nn.Dropout(job.dropout)
-        self.witness = witness
         #: What checkpoints the activations. A framework's own function may take the place of torch's.
         self.checkpoint: Callable[..., Tensor] | None = _checkpoint if job.has(traits.CHECKPOINTING) else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.checkpoint:
-            return self._compute(x)
-        calls: list[None] = []
-
-        def counted(x: Tensor) -> Tensor:
-            calls.append(None)
-            if len(calls) > 1:
-                self.witness.observed.add(traits.CHECKPOINTING.name)
-            return self._compute(x)
-
-        return self.checkpoint(counted, x)
+        return self.checkpoint(self._compute, x) if self.checkpoint else self._compute(x)
 
     def _compute(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.norm1(x))

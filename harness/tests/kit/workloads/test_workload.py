@@ -4,8 +4,10 @@ import pickle
 import numpy as np
 import pytest
 
-from trainmatrix_kit import Workload
+from trainmatrix_kit import Job, Workload, traits
+from trainmatrix_kit.comparison import HEADROOM, compare_updates
 from trainmatrix_kit.workloads import IGNORE
+from trainmatrix_kit.workloads.reference import plain, reference
 from trainmatrix_kit.workloads.rounding import to_bfloat16, to_float16, to_tensorfloat32
 
 DEFAULT = Workload()
@@ -73,3 +75,12 @@ def test_a_tied_tensor_counts_once_and_a_frozen_one_has_no_gradient():
 def test_an_impossible_workload_is_refused(fields, message):
     with pytest.raises(ValueError, match=message):
         Workload(**fields)
+
+
+def test_rounding_to_fp32_leaves_the_wide_workload_its_headroom_under_sgd():
+    job = traits.WIDE.change(Job(strategy="ddp", precision="fp32", devices=1, accelerator="cpu", steps=2, batch_size=8))
+    rounded = plain(job).weights
+    deviations = compare_updates(
+        rounded, initial=job.initial_weights(), reference=reference(job).weights, plain=rounded, precision="fp32"
+    )
+    assert max(deviation.share for deviation in deviations.values()) <= 1 / HEADROOM
