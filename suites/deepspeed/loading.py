@@ -44,7 +44,10 @@ def load(job: Job) -> Loaded:
         return Loaded([])
     seed(job, dist.get_rank())
     loader = engine.training_dataloader if job.has(TRAINING_DATA) else _loader(engine, job)
-    return Loaded(list(islice(_batches(job, loader), job.steps)))
+    batches = list(islice(_batches(job, loader), job.steps))
+    # Left to the garbage collector, an unfinished epoch waits five seconds for each of its workers.
+    loader.data.close()
+    return Loaded(batches)
 
 
 def _loader(engine: Any, job: Job) -> Any:
