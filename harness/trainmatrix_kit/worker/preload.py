@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import importlib
 import importlib.metadata
 import os
@@ -12,6 +13,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from types import FunctionType
 
 from trainmatrix_kit.imports import gc_frozen
 from trainmatrix_kit.wire.protocol import describe_exit
@@ -40,6 +42,14 @@ def preload(modules: list[str], frameworks: list[str]) -> None:
         for module in () if imported.absent(frameworks) else modules:
             importlib.import_module(module)
         session.warm_up()
+        _keep_code()
+
+
+def _keep_code() -> None:
+    """Spare each rank the freeing of imported code as it shuts down. Code objects own nothing with a destructor."""
+    kept: list[object] = [one.__code__ for one in gc.get_objects() if type(one) is FunctionType]
+    # A cycle that is frozen is never collected.
+    kept.append(kept)
 
 
 def installed_packages() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Trains a job in NumPy, on one device and with no framework. The float64 result is the reference."""
 
+import fcntl
 import hashlib
 import os
 import pickle
@@ -46,7 +47,11 @@ def _cached(job: Job) -> Trajectory:
     file = Path(folder, hashlib.sha256(repr(job).encode()).hexdigest())
     if not file.exists():
         file.parent.mkdir(exist_ok=True)
-        write_atomically(file, _train(job))
+        # All ranks ask at the same moment. One trains, and the others wait for it.
+        with file.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not file.exists():
+                write_atomically(file, _train(job))
     return pickle.loads(file.read_bytes())
 
 
