@@ -1,6 +1,6 @@
 """Chooses the sets of traits to try, and shrinks a set that fails. It trains nothing."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from trainmatrix_kit.traits import Trait
 
@@ -26,6 +26,8 @@ class Cover:
         self._untried = set(everything)
         self._not_with = [set(everything) - self._needs[one] for one in everything]
         self._not_without = [set(everything) - self._needs[one] for one in everything]
+        self._rations: dict[int, int] = {}
+        self._required: Combination = frozenset()
 
     def of(self, traits: Iterable[Trait]) -> Combination:
         return frozenset(self.traits.index(trait) for trait in traits)
@@ -44,6 +46,14 @@ class Cover:
 
     def forbid(self, chosen: Combination) -> None:
         self._forbidden.append(chosen)
+
+    def ration(self, jobs: Mapping[int, int], required: Combination) -> None:
+        """Propose a trait until `spend` has had it so often, and then only for an untried one that is `required`."""
+        self._rations, self._required = dict(jobs), required
+
+    def spend(self, chosen: Combination) -> None:
+        for one in chosen & self._rations.keys():
+            self._rations[one] -= 1
 
     def passed(self, chosen: Combination) -> None:
         self._untried -= chosen
@@ -66,14 +76,16 @@ class Cover:
         """As many untried traits as go together, and then as many others. None if no untried trait is allowed."""
         order = sorted(self._candidates(), key=lambda one: (one not in self._untried, not self.traits[one].costly, one))
         chosen: Combination = frozenset()
+        owed = self._required & self._untried
         for one in order:
-            if self.allows(larger := chosen | self._needs[one]):
+            larger = chosen | self._needs[one]
+            if self.allows(larger) and (one in owed or self._affords(larger - chosen)):
                 chosen = larger
         return chosen if chosen & self._untried else None
 
     def for_pairs(self) -> Combination | None:
         """The combination that adds most, as far as hill climbing finds it. None if none adds anything."""
-        candidates = self._candidates()
+        candidates = [one for one in self._candidates() if self._affords(self._needs[one])]
         starts = [self.closed((one, other)) for one in candidates for other in self._not_with[one] & set(candidates)]
         starts += [self._needs[one] for one in candidates]
         chosen = max(filter(self.allows, starts), key=self._gain, default=frozenset())
@@ -88,6 +100,9 @@ class Cover:
         spent = {one for one, trait in enumerate(self.traits) if trait.costly and one not in self._untried}
         return [one for one, needs in enumerate(self._needs) if not needs & spent]
 
+    def _affords(self, added: Combination) -> bool:
+        return all(self._rations.get(one, 1) > 0 for one in added)
+
     def _gain(self, chosen: Combination) -> int:
         return sum(
             _MEETING * len(self._not_with[one] & chosen) + len(self._not_without[one] - chosen) for one in chosen
@@ -95,6 +110,10 @@ class Cover:
 
     def _without(self, chosen: Combination, dropped: int) -> Combination:
         return frozenset(one for one in chosen if dropped not in self._needs[one])
+
+    def parts(self, chosen: Combination) -> list[Combination]:
+        """What is left of it without each trait in turn. The largest come first."""
+        return sorted((self._without(chosen, one) for one in sorted(chosen)), key=len, reverse=True)
 
     def shrink(self, failing: Combination, fails: Callable[[Combination], bool]) -> Combination:
         """A subset that fails, and that passes without any one of its traits."""
@@ -109,8 +128,6 @@ class Cover:
             needed |= self._needs[rest[low]]
             rest = [one for one in rest[:low] if one not in needed]
         # One trait may mask the fault of another, which the search above does not expect.
-        while (
-            smaller := next(filter(fails, (self._without(needed, one) for one in sorted(needed))), None)
-        ) is not None:
+        while (smaller := next(filter(fails, self.parts(needed)), None)) is not None:
             needed = smaller
         return needed

@@ -26,6 +26,9 @@ ONLY_VARIABLE = "TRAINMATRIX_TRAITS"
 #: The most jobs that a thorough cell runs for the sake of pairs.
 _MOST_JOBS = 16
 _MOST_FINDINGS = 12
+#: The most that a trait's ration is without `--thorough`. What fp16 adds to a checkpoint of bf16 is its loss
+#: scale, which `test_resume` follows.
+_MOST_RATION = {"bf16": 1, "fp16": 0}
 #: The notes in which the report gets an error's size and the losses.
 _PLOTTED = ("measure", "losses")
 
@@ -41,7 +44,8 @@ def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) 
     """Judge `job` with combinations of the offered traits, and fail the check once for each fault that is found.
 
     In fp32 every trait is tried, and in other precisions those that are their own. For the sake of pairs of traits, a
-    cell that has the costly ones goes on to `jobs` jobs in all. A thorough cell tries every trait, and more pairs.
+    cell that has the costly ones goes on to `jobs` jobs in all. A thorough cell tries every trait and more pairs, and
+    has no rations.
     """
     if repeated := [name for name, count in Counter(trait.name for trait in offer.traits).items() if count > 1]:
         raise ValueError(f"the offer lists {listed(repeated)} more than once")
@@ -96,7 +100,7 @@ class _Search:
         self.cover = cover
         self._cell, self._job, self._judge = cell, job, judge
         self._tried: dict[Combination, _Failure | None] = {}
-        self._spared: set[int] = set()
+        self._spared: Combination = frozenset()
         #: By the names of the traits.
         self._findings: dict[str, _Failure] = {}
 
@@ -128,44 +132,48 @@ class _Search:
                 self._find(suspect, "with", self._failure(suspect))
 
     def _cover(self, spare_jobs: int) -> None:
-        cover = self.cover
+        cover, cell = self.cover, self._cell
+        has_all = cell.thorough or cell.precision == "fp32"
+        required = cover.of(trait for trait in cover.traits if has_all or trait.precisions)
+        if not cell.thorough:
+            most = _MOST_RATION.get(cell.precision, _MOST_JOBS)
+            rations = {one: min(trait.ration, most) for one, trait in enumerate(cover.traits) if trait.ration}
+            cover.ration(rations, required)
         passes = 0
-        while (chosen := cover.for_untried()) and not (passes and self._has_tried_enough()):
+        while (chosen := cover.for_untried()) and (not passes or required & self._reachable()):
             passes += self._try(chosen)
+        self._spared = self._reachable() - required
         spare_jobs -= passes
         while spare_jobs > 0 and (chosen := cover.for_pairs()):
             spare_jobs -= self._try(chosen)
 
-    def _has_tried_enough(self) -> bool:
-        if self._cell.thorough or self._cell.precision == "fp32":
-            return False
-        cover = self.cover
-        reachable = {one for one in cover.untried if cover.allows(cover.closed([one]))}
-        if any(cover.traits[one].precisions for one in reachable):
-            return False
-        self._spared = reachable
-        return True
+    def _reachable(self) -> Combination:
+        """The untried traits that no fault or conflict keeps out."""
+        return frozenset(one for one in self.cover.untried if self.cover.allows(self.cover.closed([one])))
 
     def _try(self, chosen: Combination) -> bool:
         """Returns whether it passed."""
         if not self._fails(chosen):
+            self.cover.spend(chosen)
             return True
-        self._shrink(chosen, self._fails)
+        self._shrink(chosen)
         if len(self._findings) >= _MOST_FINDINGS:
             stopped = f"the search stopped after {_MOST_FINDINGS} faults, so there may be more"
             self._findings["and more"] = _Failure([stopped], raised=True, notes={})
             raise _InterruptedError
         return False
 
-    def _shrink(self, chosen: Combination, fails: Callable[[Combination], bool]) -> None:
-        smallest = self.cover.shrink(chosen, fails)
+    def _shrink(self, chosen: Combination) -> None:
+        smallest = self.cover.shrink(chosen, self._fails)
         self.cover.forbid(smallest)
         self._find(smallest, "only with" if smallest else "even with", self._failure(smallest))
 
     def _shrink_suspect(self, suspect: Combination) -> None:
-        # If a part of it fails, the fault is not the suspected one, and may have been masked in a job that passed.
-        as_suspected = self.cover.shrink(suspect, self._fails_unless_part_of_a_pass) == suspect
-        self._shrink(suspect, self._fails_unless_part_of_a_pass if as_suspected else self._fails)
+        if any(map(self._fails_unless_part_of_a_pass, self.cover.parts(suspect))):
+            # The fault is not the suspected one, and may have been masked in a job that passed.
+            self._shrink(suspect)
+        else:
+            self._find(suspect, "only with", self._failure(suspect))
 
     def _failure(self, chosen: Combination) -> _Failure:
         failure = self._tried[chosen]
@@ -219,7 +227,9 @@ class _Search:
     def record(self, not_offered: dict[str, str]) -> None:
         cover = self.cover
         names = [trait.name for trait in cover.traits]
-        not_offered |= {names[one]: "without --thorough only fp32 has every trait" for one in sorted(self._spared)}
+        not_offered |= {
+            names[one]: "without --thorough only fp32 has every trait" for one in sorted(self._spared & cover.untried)
+        }
         measure = self._cell.notes.get("measure")
         facts = {
             "jobs": len(self._tried),

@@ -30,7 +30,7 @@ OWN_SAMPLER = Trait("a sampler of one's own", excludes=[SHUFFLING])
 OWN_BATCH_SAMPLER = Trait("a batch sampler of one's own", excludes=[SHUFFLING, OWN_SAMPLER])
 ITERABLE = Trait("an iterable dataset", excludes=[SHUFFLING, OWN_SAMPLER, OWN_BATCH_SAMPLER])
 #: Two workers for each rank. The dataset draws random numbers in them, as augmentation does.
-WORKERS = Trait("loader workers")
+WORKERS = Trait("loader workers", ration=2)
 PERSISTENT_WORKERS = Trait("persistent workers", needs=[WORKERS])
 #: The loader's own `state_dict` carries the position across a resume.
 STATEFUL = Trait("a stateful loader")

@@ -34,6 +34,9 @@ class Trait:
     observable: bool = field(default=False, compare=False, repr=False)
     #: If true it takes seconds. One job has it, and on CPU only in fp32 on up to two devices, unless `--thorough`.
     costly: bool = field(default=False, compare=False, repr=False)
+    #: If given, it takes a good part of a job's time. Without `--thorough`, only so many jobs of an fp32 cell have it,
+    #: and those in which an untried trait needs it. Cells of other precisions give it fewer.
+    ration: int | None = field(default=None, compare=False, repr=False)
     #: If true it is a way to checkpoint activations, so some rank must observe `CHECKPOINTING`.
     #: `test_recomputation` also tries it with dropout.
     recomputes: bool = field(default=False, compare=False, repr=False)
@@ -148,13 +151,13 @@ ODD_SIZES = Trait("odd sizes", _model(width=33, heads=3, hidden=71))
 
 # Events
 
-SAVE_FIRST = Trait("a save before the first step", _events(Event("save", 0)))
-SAVES = Trait("saves mid-run", _events(Event("save", 1), Event("save", RESUME_STEP)))
+SAVE_FIRST = Trait("a save before the first step", _events(Event("save", 0)), ration=1)
+SAVES = Trait("saves mid-run", _events(Event("save", 1), Event("save", RESUME_STEP)), ration=2)
 #: Training goes on while the checkpoints of `SAVES` are written. They are whole when `train` returns.
 ASYNCHRONOUS_SAVES = Trait("asynchronous saves", needs=[SAVES], observable=True)
 EVALUATION = Trait("evaluation", _events(Event("evaluate", 0), Event("evaluate", 3)))
 EVALUATION_IN_WINDOW = Trait("evaluation inside a window", _events(Event("evaluate", 1, 1)), needs=[ACCUMULATION])
-STATE_READ = Trait("reading the state dict", _events(Event("read", 1), Event("read", 3)), observable=True)
+STATE_READ = Trait("reading the state dict", _events(Event("read", 1), Event("read", 3)), observable=True, ration=1)
 EVENTS = (SAVE_FIRST, SAVES, ASYNCHRONOUS_SAVES, EVALUATION, EVALUATION_IN_WINDOW, STATE_READ)
 
 # Resuming. The check asks for further jobs, with `save_to` and `resume_from`.
@@ -170,7 +173,7 @@ FUSED_ATTENTION = Trait("scaled_dot_product_attention")
 FUSED_OPTIMIZER = Trait("a fused optimizer")
 CHECKPOINTING = Trait("activation checkpointing", observable=True, recomputes=True)
 #: A layer that is compiled in place saves what any other does, and each resumed model would be compiled again.
-COMPILE = Trait("torch.compile", observable=True, costly=True, excludes=[RESUME])
+COMPILE = Trait("torch.compile", observable=True, costly=True, excludes=[SAVES])
 KERNELS = (FUSED_ATTENTION, FUSED_OPTIMIZER, CHECKPOINTING, COMPILE)
 #: Padding that is read before it is written then spoils the result every time. See `pytorch.memory_for`.
 DIRTY_MEMORY = Trait("NaN in uninitialized memory")

@@ -98,6 +98,32 @@ def test_a_costly_trait_is_in_one_job_and_the_report_says_where_it_is_in_none():
     ]
 
 
+@pytest.mark.parametrize(
+    ("cell", "jobs"),
+    [({}, 2), ({"precision": "bf16"}, 1), ({"precision": "fp16"}, 0)],
+)
+def test_a_rationed_trait_is_in_few_jobs_unless_the_cell_is_thorough(cell, jobs):
+    rivals = [Trait(name, precisions=["fp32", "bf16", "fp16"]) for name in "wxyz"]
+    offer = Offer(traits=[Trait("saving", ration=2), *rivals], conflicts=list(combinations(rivals, 2)))
+    found = Explored(None, offer, **cell)
+    assert sum("saving" in names for names in found.sets) == jobs
+    assert set().union(*found.sets) >= set("wxyz")
+    untried = [] if jobs else ["saving: without --thorough only fp32 has every trait"]
+    assert found.evidence.get("traits not tried", []) == untried
+    assert "traits that never passed" not in found.evidence
+    assert sum("saving" in names for names in Explored(None, offer, thorough=True, **cell).sets) >= 4
+
+
+def test_a_ration_never_keeps_out_a_trait_that_needs_it_or_a_suspect():
+    saving = Trait("saving", ration=1)
+    formats = [Trait(name, needs=[saving]) for name in "xyz"]
+    offered = [A, saving, Trait("loading", needs=[saving]), *formats]
+    offer = Offer(traits=offered, conflicts=list(combinations(formats, 2)), suspects=[(A, saving)])
+    assert Explored(None, offer).sets[1:4] == [{"a", "saving", "loading", name} for name in "xyz"]
+    found = Explored(None, offer, lambda names: {"a", "saving"} <= names, precision="fp16")
+    assert found.messages == ["fails only with a and saving: it is wrong"]
+
+
 def test_a_suspect_saves_the_search_and_is_still_shrunk():
     found = Explored(None, Offer(traits=LETTERS, suspects=[(D, E)]), lambda names: "e" in names, devices=4)
     assert found.messages == ["fails only with e: it is wrong"]
@@ -108,6 +134,13 @@ def test_a_suspect_that_is_the_smallest_set_costs_one_job():
     found = Explored(None, Offer(traits=LETTERS, suspects=[(D, E)]), lambda names: {"d", "e"} <= names, devices=4)
     assert found.messages == ["fails only with d and e: it is wrong"]
     assert found.sets == [{"d", "e"}, set("abcdf"), set("abcef")]
+
+
+def test_only_the_largest_parts_of_a_suspect_take_a_job():
+    offer = Offer(traits=LETTERS, suspects=[(A, B, C)])
+    found = Explored(None, offer, lambda names: set("abc") <= names, precision="bf16")
+    assert found.messages == ["fails only with a, b and c: it is wrong"]
+    assert found.sets == [set("abc"), set("abdef"), set("bc"), set("ac")]
 
 
 def test_a_suspect_that_fails_for_another_reason_is_shrunk_by_jobs_and_not_by_inference():
