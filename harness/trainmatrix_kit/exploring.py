@@ -166,6 +166,9 @@ class _Search:
     def _shrink(self, chosen: Combination) -> None:
         smallest = self.cover.shrink(chosen, self._fails)
         self.cover.forbid(smallest)
+        self._find_smallest(smallest)
+
+    def _find_smallest(self, smallest: Combination) -> None:
         self._find(smallest, "only with" if smallest else "even with", self._failure(smallest))
 
     def _shrink_suspect(self, suspect: Combination) -> None:
@@ -173,7 +176,7 @@ class _Search:
             # The fault is not the suspected one, and may have been masked in a job that passed.
             self._shrink(suspect)
         else:
-            self._find(suspect, "only with", self._failure(suspect))
+            self._find_smallest(suspect)
 
     def _failure(self, chosen: Combination) -> _Failure:
         failure = self._tried[chosen]

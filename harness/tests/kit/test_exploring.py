@@ -67,9 +67,10 @@ def test_a_fault_that_another_trait_masks_is_found():
     assert found.messages == ["fails only with c: it is wrong"]
 
 
-def test_a_fault_of_the_plain_job_is_reported_once():
-    found = Explored(None, Offer(traits=LETTERS), lambda _: True)
-    assert (found.messages, len(found.jobs)) == (["fails even with no trait: it is wrong"], 2)
+@pytest.mark.parametrize(("suspects", "jobs"), [([], 2), ([()], 1)])
+def test_a_fault_of_the_plain_job_is_reported_once(suspects, jobs):
+    found = Explored(None, Offer(traits=LETTERS, suspects=suspects), lambda _: True)
+    assert (found.messages, len(found.jobs)) == (["fails even with no trait: it is wrong"], jobs)
 
 
 def test_a_thorough_cell_has_each_pair_together_and_apart_unless_it_is_forbidden():
