@@ -152,6 +152,18 @@ def test_a_failed_search_keeps_its_ranks_unless_a_job_raised(project, behaviour,
     assert (first["evidence"]["process"] == later["evidence"]["process"]) == kept
 
 
+@pytest.mark.parametrize(("fault", "kept"), [("job = replace(job, lr_decay=0.0)", True), ("1 / 0", False)])
+def test_a_wrong_result_of_the_standard_job_keeps_its_ranks_and_an_error_does_not(project, fault, kept):
+    suite, start = project.folder / "suites/toy", "def train(self, job):\n"
+    source = (suite / "toy.py").read_text().replace(start, f"{start}        {fault}\n")
+    (suite / "toy.py").write_text(f"{source}from dataclasses import replace\n")
+    (suite / "conftest.py").write_text((suite / "conftest.py").read_text() + NAMES_ITS_PROCESS)
+    project.run("toy/ddp/fp32/2", "-k", "test_matches_reference or test_accumulation")
+    first, later = project.cells()["toy/ddp/fp32/2"]["checks"]
+    assert (first["outcome"], later["outcome"]) == ("failed", "failed")
+    assert (first["evidence"]["process"] == later["evidence"]["process"]) == kept
+
+
 def test_the_cell_with_the_fewest_devices_above_one_that_the_rules_allow_tries_the_traits(project):
     with (project.folder / "suites/toy/suite.toml").open("a") as suite:
         suite.write('[[rule]]\ncells = "*/*/bf16/2"\nunsupported = "never"\n')
