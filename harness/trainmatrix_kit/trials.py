@@ -1,6 +1,9 @@
 """Runs jobs through a suite's adapter, and gathers the accounts of all ranks."""
 
+import gc
+import os
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 import pytest
@@ -24,6 +27,7 @@ class Trials:
         self.adapter = adapter
         self._nodeid = nodeid
         self._trained = trained
+        _keep_garbage_from_forks()
 
     def job(self, **changes: Any) -> Job:
         cell = self.cell
@@ -70,6 +74,12 @@ class Trials:
         if not hasattr(self.adapter, "read"):
             return None
         return _by_rank(self.cell.gather(self.adapter.read(job)), Reading, job)
+
+
+@cache
+def _keep_garbage_from_forks() -> None:
+    """A forked loader worker must not collect what earlier jobs left, as a process group's destructor crashes there."""
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _by_rank(results: list[Any], kind: type[T], job: Job) -> list[T]:

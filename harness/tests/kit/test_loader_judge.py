@@ -1,6 +1,9 @@
 """`test_loaders`' judge, given a loader that is wrong in one known way."""
 
+import gc
+import os
 import random
+import weakref
 
 import pytest
 
@@ -65,3 +68,23 @@ def test_a_healthy_loader_passes_and_the_fault_is_named(tmp_path, fault, chosen,
     job = traits.with_traits(Job(steps=9, **fields), chosen)
     assert against_traits(Trials(cell, Loader(None), "", {}), job, chosen) == []
     assert against_traits(Trials(cell, Loader(fault), "", {}), job, chosen)[0].startswith(message)
+
+
+class Leftover:
+    def __init__(self):
+        self.cycle = self
+
+
+def test_a_forked_worker_collects_nothing_that_an_earlier_job_left(tmp_path):
+    fields = {"strategy": "ddp", "precision": "fp32", "devices": 1, "accelerator": "cpu", "seed": 0}
+    Trials(Cell(id="", rank=0, processes=1, scratch=tmp_path, **fields), Loader(None), "", {})
+    leftover = Leftover()
+    alive = weakref.ref(leftover)
+    if not (worker := os.fork()):
+        del leftover
+        gc.collect()
+        os._exit(alive() is None)
+    assert os.waitpid(worker, 0)[1] == 0
+    del leftover
+    gc.collect()
+    assert alive() is None
