@@ -256,9 +256,11 @@ def _conflicts(job: Job) -> list[Collection[Trait]]:
 def added_to(common: Offer, job: Job) -> Offer:
     own = _of_strategy(job)
     declined = {**common.declined, **installed.unknown_options(own), **installed.without_package("peft", traits.LORA)}
+    # The few jobs that save would seldom have LoRA.
+    resumed_lora = [(traits.LORA, traits.RESUME)] if job.precision == "fp32" else []
     return Offer(
         traits=(*common.traits, traits.LORA, *own),
         declined=declined,
         conflicts=(*common.conflicts, *_conflicts(job)),
-        suspects=(*common.suspects, *_suspects(job)),
+        suspects=(*common.suspects, *_suspects(job), *resumed_lora),
     )

@@ -55,12 +55,14 @@ def offer(job: Job, *, thorough: bool) -> Offer:
         conflicts.append((traits.FROZEN, traits.MORE_DEVICES))
     if _LORA_CANNOT_LOAD not in _suspects(job):
         conflicts.append(_LORA_CANNOT_LOAD)
+    # PEFT saves and loads with code of its own, and the few jobs that save would seldom have LoRA.
+    resumed_lora = [(options.LORA, traits.RESUME)] if thorough or job.precision == "fp32" else []
     return Offer(
         traits=options.available(offered),
         declined=_declined(job, offered),
         conflicts=conflicts,
         # The Trainer's rule for weight decay is tried alone too, since under LoRA no bias or norm is trained.
-        suspects=[*_suspects(job), (options.FUSED_ADAMW,), (options.ADAMW,)],
+        suspects=[*_suspects(job), (options.FUSED_ADAMW,), (options.ADAMW,), *resumed_lora],
     )
 
 

@@ -170,12 +170,12 @@ FSDP_CHECKPOINTING = replace(
 SHARDED_STATE = argument(
     "fsdp_config.state_dict_type", "SHARDED_STATE_DICT", needs=[traits.SAVES], excludes=[traits.SAVE_FIRST]
 )
-#: A flat parameter has one optimizer group and one `requires_grad`.
+#: A flat parameter has one optimizer group and one `requires_grad`, and torch.compile needs the original ones.
 FLAT_PARAMETERS = argument(
     "fsdp_config.use_orig_params",
     False,
     needs=_FIRST_VERSION,
-    excludes=[traits.GROUPS, traits.FROZEN, traits.UNFROZEN, LORA, ADAMW, FUSED_ADAMW],
+    excludes=[traits.GROUPS, traits.FROZEN, traits.UNFROZEN, LORA, ADAMW, FUSED_ADAMW, traits.COMPILE, TORCH_COMPILE],
 )
 #: The first version broadcasts rank 0's weights only between GPUs.
 EFFICIENT_LOADING = argument("fsdp_config.cpu_ram_efficient_loading", True, excludes=[FSDP1])
