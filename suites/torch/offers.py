@@ -13,6 +13,7 @@ from trainmatrix_kit.traits import Trait
 
 _FSDP2 = ("fsdp2", "hsdp", "fsdp2-tp", "expert")
 _DTENSORS = (*_FSDP2, "tp")
+_COMPILED_MODELS = (traits.COMPILE, *traits.MODELS, traits.EVALUATION, traits.CHECKPOINTING, traits.FUSED_ATTENTION)
 #: The known issues that raise, by the cell that shows them. The others would only repeat them, or would hang where
 #: some ranks raise, and so keep them out.
 _RAISING: dict[str, list[Collection[Trait]]] = {
@@ -30,7 +31,10 @@ def offer(job: Job) -> Offer:
     needs = _further_needs(job)
     offered = [*traits.COMMON, *options.of_strategy(job)]
     offered = [replace(one, needs=[*one.needs, *needs[one]]) if one in needs else one for one in offered]
-    return Offer(traits=offered, declined=_declined(job), conflicts=_conflicts(job), suspects=_suspects(job))
+    # Only one job compiles. A graph may miss a change of the model, so without a wrapper that job has every model.
+    compiled = [_COMPILED_MODELS] if job.strategy == "single" else []
+    suspects = [*_suspects(job), *compiled]
+    return Offer(traits=offered, declined=_declined(job), conflicts=_conflicts(job), suspects=suspects)
 
 
 def _further_needs(job: Job) -> dict[Trait, list[Trait]]:
