@@ -1,5 +1,6 @@
 """The `cell` fixture: which point of the matrix this is, and what its ranks can do together."""
 
+import math
 import os
 import tempfile
 from collections.abc import Mapping
@@ -82,6 +83,13 @@ class Cell(FileExchange):
     def record(self, **evidence: object) -> None:
         """Show these values with the current check in the report. They must be serializable as JSON."""
         self.notes.setdefault("evidence", {}).update(evidence)
+
+    def track(self, name: str, value: float, *, tolerance: float) -> None:
+        """Keep a number for comparison. It may differ by this share of itself in another run or on another stack."""
+        if not 0 <= tolerance < math.inf:
+            raise ValueError(f"the tolerance of {name} must be a number from 0 up, not {tolerance!r}")
+        number = float(value) if math.isfinite(value) else None
+        self.notes.setdefault("tracked", {})[name] = {"value": number, "tolerance": tolerance}
 
     def shim(self, description: str) -> None:
         """Name, in the report, a workaround without which this cell would not run on CPU."""

@@ -1,24 +1,33 @@
 """What changed between two runs."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from trainmatrix.base.text import first_line, plural, scientific
+from trainmatrix.results.drift import drifts
 from trainmatrix.results.outcomes import PASSING, again, failures, label, label_of_test, went_wrong
 from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, CellResult, Check, Measure, Outcome, Record
 
 # An error has grown markedly when it has tripled and is no longer lost in the rounding far below its limit.
 GROWTH = 3.0
 LEAST_SHARE_OF_LIMIT = 0.05
+# A number in a check's evidence comes with no tolerance. It is listed once it has changed by this share of the smaller
+# value, and counts as drift if it is a loss.
+RECORDED_CHANGE = 0.25
+_LOSS = re.compile(r"(.*[ _/.-])?loss(es)?", re.IGNORECASE)
 
 
 class Kind(StrEnum):
     NEWLY_FAILING = "Newly failing"
+    DRIFTED = "Drifted"
+    NOT_COMPARABLE = "Not comparable"
     MISSING = "Missing"
     NO_LONGER_RUNNING = "No longer running"
     ERROR_GREW = "Errors that grew"
+    RECORDED = "Recorded numbers that changed"
     NEWLY_FLAKY = "Newly flaky"
     STILL_FAILING = "Still failing"
     FIXED = "Fixed"
@@ -38,7 +47,41 @@ class Change:
 def compare(before: Record, after: Record) -> list[Change]:
     old, new = ({cell.id: cell for cell in record.cells} for record in (before, after))
     narrowed = _narrowed(before, after)
-    return [change for name in new | old for change in _of_cell(old.get(name), new.get(name), narrowed=narrowed)]
+    changes = [change for name in new | old for change in _of_cell(old.get(name), new.get(name), narrowed=narrowed)]
+    same_seed = before.seed == after.seed
+    return changes + [change for name in new if name in old for change in _of_numbers(old[name], new[name], same_seed)]
+
+
+def _of_numbers(old: CellResult, new: CellResult, same_seed: bool) -> Iterator[Change]:
+    for drift in drifts(old, new):
+        comparable = drift.comparable and same_seed
+        yield Change(
+            kind=Kind.DRIFTED if comparable else Kind.NOT_COMPARABLE,
+            cell=new.id,
+            check=drift.check,
+            detail=drift.detail if same_seed else "the runs have different seeds",
+            regression=comparable,
+        )
+    earlier = _by_name(old)
+    for key, check in _by_name(new).items() if same_seed else ():
+        for name, value in check.evidence.items():
+            if key in earlier and (detail := _recorded_change(earlier[key].evidence.get(name), value)):
+                is_loss = bool(_LOSS.fullmatch(name))
+                kind = Kind.DRIFTED if is_loss else Kind.RECORDED
+                yield Change(kind=kind, cell=new.id, check=key[0], detail=f"{name} {detail}", regression=is_loss)
+
+
+def _recorded_change(old: object, new: object) -> str | None:
+    """Of a number, a list of numbers, or the numbers of several ranks."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        old, new = list(old.values()), list(new.values())
+    if isinstance(old, list) and isinstance(new, list):
+        return next(filter(None, map(_recorded_change, old, new)), None)
+    if type(old) not in (int, float) or type(new) not in (int, float):
+        return None
+    assert isinstance(old, int | float) and isinstance(new, int | float)
+    is_near = abs(new - old) <= RECORDED_CHANGE * min(abs(old), abs(new))
+    return None if is_near else f"went from {old:.6g} to {new:.6g}"
 
 
 def doubts(before: Record, after: Record, changes: Sequence[Change]) -> list[str]:
@@ -50,6 +93,7 @@ def doubts(before: Record, after: Record, changes: Sequence[Change]) -> list[str
         f"has {plural(len(after.problems), 'problem')}": bool(after.problems),
         f"did not run {plural(outcomes[Outcome.NOT_RUN], 'cell')}": bool(outcomes[Outcome.NOT_RUN]),
         "left checks out with -k": _narrowed(before, after) and left_out,
+        "has numbers that cannot be compared": any(change.kind == Kind.NOT_COMPARABLE for change in changes),
         "has no cell that ran": not any(map(_ran, after.cells)),
     }
     return [reason for reason, holds in reasons.items() if holds]

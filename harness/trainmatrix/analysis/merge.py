@@ -12,6 +12,7 @@ from trainmatrix.base.errors import MachineryError, UsageError
 from trainmatrix.base.files import inside
 from trainmatrix.base.text import plural, some
 from trainmatrix.results import journal
+from trainmatrix.results.drift import against_baseline, undecided
 from trainmatrix.results.junit_record import UNKNOWN
 from trainmatrix.results.record import Attempt, CellResult, Machine, Outcome, Record, Shard, StackRecord, SuiteStack
 from trainmatrix.results.store import RECORD
@@ -47,6 +48,9 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
     problems += [f"the run in {source.name} was interrupted" for source in sources if source.record.interrupted]
     stack, notes = _stack(sources)
     planned = dict.fromkeys(name for run in runs if run.shard for name in run.shard.cells if name in cells)
+    baseline = next((run.baseline for run in runs if run.baseline), None)
+    judged = against_baseline([cells[name] for name in planned | dict.fromkeys(cells)], baseline)
+    problems += undecided(judged)
     seeds = sorted({run.seed for run in runs})
     if len(seeds) > 1:
         notes.append(f"the runs used different seeds: {some([str(seed) for seed in seeds], 10)}")
@@ -65,7 +69,8 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
         problems=list(dict.fromkeys([*problems, *(problem for run in records for problem in run.problems)])),
         notes=list(dict.fromkeys([*inputs.notes, *notes, *(note for run in runs for note in run.notes)])),
         stack=stack,
-        cells=[cells[name] for name in planned | dict.fromkeys(cells)],
+        baseline=baseline,
+        cells=judged,
     )
 
 

@@ -85,6 +85,15 @@ def folder_digest(folder: Path, results: Path, salt: str = "") -> str:
     return digest.hexdigest()[:16]
 
 
+def files_digest(paths: Iterable[Path], salt: str) -> str:
+    """A hash of those of the paths that are files."""
+    digest = hashlib.sha256(salt.encode())
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError):
+            digest.update(_ends(path) if path.is_file() else b"")
+    return digest.hexdigest()[:16]
+
+
 def _ends(path: Path) -> bytes:
     """The whole of a source file, and enough of a dataset that may have gigabytes."""
     with path.open("rb") as file:

@@ -27,7 +27,7 @@ def trainmatrix(
 
 
 for command in (
-    *(running.run, running.plan, running.build, reading.report, reading.merge, reading.compare),
+    *(running.run, running.check, running.plan, running.build, reading.report, reading.merge, reading.compare),
     *(investigating.bisect, investigating.selftest, upkeep.doctor, upkeep.init, running.shell, upkeep.clean),
 ):
     app.command()(with_settings(command))

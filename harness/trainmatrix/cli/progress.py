@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainmatrix.base.text import printable
-from trainmatrix.execution.dispatcher import Concluded, Update
+from trainmatrix.execution.dispatcher import Concluded, Printed, Update
 from trainmatrix.execution.executor import Building, Notice
 from trainmatrix.reports.terminal import STYLES, say
 from trainmatrix.results import events
@@ -21,6 +21,8 @@ from trainmatrix.results.record import Attempt, Outcome
 
 _MOST_ROWS = 10
 _BUILD_LINE_SECONDS = 10.0
+# Without a live display, a cell that runs this long has its latest line printed, and then again as often.
+_OUTPUT_SECONDS = 30.0
 
 
 class Terminal(Console):
@@ -43,6 +45,8 @@ def show_progress(console: Console, *, auto_runtime: bool = False) -> Iterator["
 
 
 def runtime_line(name: str, accelerator: str, auto: bool) -> str:
+    if name == "path":
+        return "runtime: path (the script runs on the python of the PATH)"
     why = "a Docker engine answers" if name == "docker" else "no Docker engine answers"
     why = "containers cannot use mps" if accelerator == "mps" else why
     return f"runtime: {name} (chosen because {why})" if auto else f"runtime: {name}"
@@ -55,6 +59,8 @@ class Progress:
         self._total = 0
         self._counts: Counter[Outcome] = Counter()
         self._running: dict[str, float] = {}
+        # For each running cell: when its output was last shown, and its latest line.
+        self._output: dict[str, tuple[float, str]] = {}
         self._builds: dict[str, tuple[float, str]] = {}
         self._last_build_line = 0.0
 
@@ -83,11 +89,21 @@ class Progress:
                 say(self._console, f"{update.suite}: its build failed, so its cells will not run", "magenta")
             case events.CellStarted():
                 self._running[update.cell] = time.monotonic()
+            case Printed() if update.cell in self._running:
+                self._printed(update)
             case events.AttemptEnded(final=False):
                 self._ended(update.cell, update.attempt, ", to be retried")
             case Concluded(result):
                 self._counts[result.outcome] += 1
                 self._ended(result.id, result)
+
+    def _printed(self, update: Printed) -> None:
+        now, began = time.monotonic(), self._running[update.cell]
+        shown = self._output.get(update.cell, (began, ""))[0]
+        if not self.live and now - shown >= _OUTPUT_SECONDS:
+            shown = now
+            say(self._console, f"{update.cell}, after {now - began:.0f} s: {update.line[:200]}", "dim")
+        self._output[update.cell] = shown, update.line
 
     def _building(self, update: Building) -> None:
         now = time.monotonic()
@@ -103,6 +119,7 @@ class Progress:
 
     def _ended(self, cell: str, attempt: Attempt, remark: str = "") -> None:
         self._running.pop(cell, None)
+        self._output.pop(cell, None)
         if self.live and attempt.outcome == Outcome.PASSED:
             return
         count = f"[{self._counts.total():>{len(str(self._total))}}/{self._total}]"
@@ -114,7 +131,8 @@ class Progress:
         """Called from the display's thread, so it reads copies."""
         now, counts, running = time.monotonic(), self._counts.copy(), self._running.copy()
         rows = [f"{name}: building, {now - began:.0f} s  {line}" for name, (began, line) in self._builds.copy().items()]
-        rows += [f"  {cell}  {now - began:.0f} s" for cell, began in list(running.items())[:_MOST_ROWS]]
+        for cell, began in list(running.items())[:_MOST_ROWS]:
+            rows.append(f"  {cell}  {now - began:.0f} s  {self._output.get(cell, (0, ''))[1]}".rstrip())
         rows += [f"  and {len(running) - _MOST_ROWS} more"] if len(running) > _MOST_ROWS else []
         tally = Text(", ").join(Text(f"{count} {outcome}", STYLES[outcome]) for outcome, count in counts.items())
         bar = Table.grid(padding=(0, 1))

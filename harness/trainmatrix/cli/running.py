@@ -23,6 +23,29 @@ def run(
     failed: Annotated[bool, typer.Option("--failed", help="Run the latest run's failed cells again.")] = False,
 ) -> None:
     """Build what is missing, run the cells, and write the reports."""
+    _run(flags, resume=resume, failed=failed)
+
+
+def check(
+    flags: Flags,
+    script: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- SCRIPT [ARGUMENT]...", help="What would follow torchrun, with placeholders."),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish the latest run.")] = False,
+    failed: Annotated[bool, typer.Option("--failed", help="Run the latest run's failed cells again.")] = False,
+) -> None:
+    """Check that your own torch script computes the same on every device count and precision."""
+    flags = flags | {"script": script}
+    if not (resume or failed):
+        if not load_settings(flags).script:
+            raise UsageError("Give a script, as in: trainmatrix check -- train.py --batch {16/devices}")
+        # The settings' patterns are for suites.
+        flags["patterns"] = ["*"]
+    _run(flags, resume=resume, failed=failed)
+
+
+def _run(flags: Flags, *, resume: bool, failed: bool) -> None:
     from trainmatrix.cli.progress import Terminal, show_progress
     from trainmatrix.execution.sites import open_site
     from trainmatrix.reports.terminal import print_summary, say
@@ -59,7 +82,7 @@ def _settings(flags: Flags, *, resume: bool, failed: bool) -> "tuple[Settings, E
         raise UsageError("--resume finishes the latest run and --failed starts a new one. Give one of them.")
     earlier = latest_run(settings.results)
     settings = load_settings(flags, earlier.settings())
-    earlier.require_secrets(list(settings.env), settings.overrides)
+    earlier.require_secrets(list(settings.env), settings.overrides, settings.script or ())
     return settings, earlier
 
 

@@ -10,9 +10,10 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,13 +24,15 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from trainmatrix.base.errors import UsageError
 from trainmatrix.base.secrets import Masker
 from trainmatrix.config.rules import ACCELERATORS
-from trainmatrix.config.suites import Suite
+from trainmatrix.config.suites import MAX_DEVICES, MAX_STEPS, Suite, command_words
 from trainmatrix.config.tables import (
+    BadKeyError,
     Flag,
     Positive,
     Several,
     Table,
     Text,
+    UnknownKeyError,
     as_list,
     as_text,
     as_variables,
@@ -40,13 +43,13 @@ from trainmatrix.config.tables import (
     whole,
 )
 
-RUNTIMES = ("auto", "docker", "venv", "current")
+RUNTIMES = ("auto", "docker", "venv", "current", "path")
 MAX_SHARDS = 10_000
 
 _PREFIX = "TRAINMATRIX_"
-_WHAT, _WHERE, _HOW = "What to run", "What to run it on", "How to run it"
+_WHAT, _SCRIPT, _WHERE, _HOW = "What to run", "Your own script", "What to run it on", "How to run it"
 # The commands that take an option. `plan` takes all that `run` does, so a command line can be tried with it first.
-_RUN = "run plan"
+_RUN = "run plan check"
 _BISECT = f"{_RUN} bisect"
 _CELLS = f"{_BISECT} selftest"
 _SHELL = f"{_CELLS} shell"
@@ -120,6 +123,24 @@ def _shard(given: object) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def _commas(given: object) -> list[Any]:
+    return [part for item in as_list(given) for part in (item.split(",") if isinstance(item, str) else [item])]
+
+
+def _joined(words: Sequence[str]) -> str:
+    """For a string that is itself put in single quotes, so it quotes no more than it must."""
+    return " ".join(word if re.fullmatch(r"[^\s'\"\\]+", word) else shlex.quote(word) for word in words)
+
+
+def secret_arguments(words: Sequence[str]) -> dict[str, str]:
+    """The values of a script's options such as --hub-token, as variables of those names would hold them."""
+    flat = [part for word in words for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    found = (
+        (re.fullmatch(r"-+([\w-]*(token|secret|password|key))", flag, re.I), value) for flag, value in pairwise(flat)
+    )
+    return {flag[1]: value for flag, value in found if flag and len(value) >= 12 and not value.startswith("-")}
+
+
 _Path = Annotated[Path, BeforeValidator(lambda given: os.path.expanduser(as_text(given)))]
 _Shard = Annotated[tuple[int, int], BeforeValidator(_shard), PlainSerializer(lambda shard: "{}/{}".format(*shard))]
 _Cuda = Annotated[
@@ -129,13 +150,39 @@ _Keyword = Annotated[Text, AfterValidator(_keyword)]
 _Overrides = Annotated[tuple[str, ...], BeforeValidator(_overrides), Field(alias="with")]
 _Env = Annotated[dict[str, str], BeforeValidator(_env)]
 _Accelerator = Annotated[str, one_of(("auto", *ACCELERATORS))]
+_Script = Annotated[tuple[str, ...], BeforeValidator(command_words)]
+_Counts = Annotated[Several[Annotated[int, whole(1, MAX_DEVICES)]], BeforeValidator(_commas)]
+_Names = Annotated[Several[Text], BeforeValidator(_commas)]
+_Versions = Annotated[
+    Text,
+    must(
+        re.compile(r"[\w.-]+=(latest|\d[\w.+!-]*)(,(latest|\d[\w.+!-]*))*").fullmatch,
+        "must be a package and its versions, such as torch=2.15.0,2.16.0; not {!r}.",
+    ),
+]
+
+
+class StackTable(Table):
+    overrides: _Overrides = ()
+    env: _Env = {}
+
+
+def _stack_names(tables: object) -> object:
+    if not isinstance(tables, Mapping):
+        raise ValueError("must be tables: [stack.NAME], then its `with` and `env`.")
+    if bad := [name for name in tables if not re.fullmatch(r"\w[\w.-]{0,59}", name, re.ASCII)]:
+        raise ValueError(f"has {bad[0]!r}. A stack's name has up to 60 letters, digits, dots, - and _.")
+    return tables
+
+
+_Stacks = Annotated[dict[str, StackTable], BeforeValidator(_stack_names)]
 # For an option that bears on the cells' results.
 _Decisive = partial(Option, repeated=True, fixed=True)
 
 
 class Settings(Table):
     patterns: Annotated[
-        Several[Text], Option("[PATTERN]...", "Cell names with globs. Missing parts mean *.", None, f"{_RUN} selftest")
+        Several[Text], Option("[PATTERN]...", "Cell names with globs. Missing parts mean *.", None, "run plan selftest")
     ] = ()
     suites: Annotated[
         Several[_Path],
@@ -143,7 +190,7 @@ class Settings(Table):
             "--suites DIR",
             "A suite or a folder of suites, in place of the built-in ones.",
             _WHAT,
-            _BUILD,
+            _BUILD.replace("check", ""),
             repeated=True,
         ),
     ] = ()
@@ -156,12 +203,34 @@ class Settings(Table):
     shard: Annotated[
         _Shard | None, Option("--shard K/N", "A deterministic, balanced share of the plan.", _WHAT, _RUN, fixed=True)
     ] = None
+    script: Annotated[
+        _Script | None,
+        _Decisive(
+            "--script COMMAND",
+            "A script with its arguments, as after `check --`, in one string.",
+            _SCRIPT,
+            "run plan bisect",
+        ),
+    ] = None
+    devices: Annotated[
+        _Counts | None, _Decisive("--devices N,M", "Its device counts. Default: 1,2.", _SCRIPT, _BISECT)
+    ] = None
+    precision: Annotated[
+        _Names | None, _Decisive("--precision A,B", "Of fp32, tf32, bf16 and fp16. Default: fp32.", _SCRIPT, _BISECT)
+    ] = None
+    strategy: Annotated[
+        _Names | None, _Decisive("--strategy A,B", "Names of your choice, for placeholders.", _SCRIPT, _BISECT)
+    ] = None
+    steps: Annotated[
+        Annotated[int, whole(1, MAX_STEPS)] | None,
+        _Decisive("--steps N", "The optimizer steps that are observed. Default: 4.", _SCRIPT, _BISECT),
+    ] = None
     runtime: Annotated[
         str,
         one_of(RUNTIMES),
         _Decisive(
             f"--runtime {'|'.join(RUNTIMES)}",
-            "Where packages live. auto takes Docker when an engine answers, else venv.",
+            "Where packages live. auto takes Docker when an engine answers, else venv; and path for a script.",
             _WHERE,
             _DOCTOR,
         ),
@@ -178,6 +247,13 @@ class Settings(Table):
             "--with REQUIREMENT", "Override or add a package: a version, wheel, folder or git URL.", _WHERE, _BUILD
         ),
     ] = ()
+    versions: Annotated[
+        _Versions | None,
+        _Decisive("--versions PACKAGE=V1,V2", "One stack for each version. The first is the baseline.", _WHERE, _RUN),
+    ] = None
+    stack: Annotated[
+        _Stacks, Option("stack", "Named stacks, which only a settings file gives.", None, "", fixed=True)
+    ] = {}
     env: Annotated[
         _Env, _Decisive("--env NAME=VALUE", "Set in every cell, and in its worker before any import.", _WHERE, _SHELL)
     ] = {}
@@ -228,7 +304,18 @@ class Settings(Table):
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
-        return (Stack(overrides=self.overrides, env=self.env),)
+        """The first is the baseline. --with and --env hold for all, unless a stack says otherwise."""
+        named = [(name, table.overrides, table.env) for name, table in self.stack.items()]
+        if self.versions:
+            package, _, versions = self.versions.partition("=")
+            wanted = {
+                version: package if version == "latest" else f"{package}=={version}" for version in versions.split(",")
+            }
+            named = [(f"{package}-{version}".replace("+", "-"), (text,), {}) for version, text in wanted.items()]
+        return tuple(
+            Stack(name=name, overrides=_overrides([*self.overrides, *overrides]), env=self.env | env)
+            for name, overrides, env in named or [("", (), {})]
+        )
 
     @property
     def site(self) -> str:
@@ -237,12 +324,13 @@ class Settings(Table):
     @property
     def installs(self) -> bool:
         """False where the runtime is taken as it is."""
-        return self.runtime != "current"
+        return self.runtime not in ("current", "path")
 
     def masker(self, suites: Collection[Suite] = ()) -> Masker:
         urls = [text for stack in self.stacks for text in stack.overrides]
-        urls += [text for suite in suites for text in (*suite.requirements, *(suite.command or ()))]
+        urls += [text for suite in suites for text in (*suite.requirements, *(suite.command or suite.script or ()))]
         variables = [*(env for suite in suites for env in suite.env.values()), *(stack.env for stack in self.stacks)]
+        variables += [secret_arguments(suite.script) for suite in suites if suite.script]
         return Masker(self.env, os.environ, urls, variables)
 
     def repeating(self, masker: Masker) -> Iterator[str]:
@@ -255,6 +343,10 @@ class Settings(Table):
                     hidden = shown != value[variable] and variable.isidentifier()
                     given = f'{variable}="${variable}"' if hidden else shlex.quote(f"{variable}={shown}")
                     yield f"{option.flag} {given}"
+            elif name == "script":
+                yield f"{option.flag} {shlex.quote(masker.text(_joined(value)))}"
+            elif "," in option.usage and isinstance(value, tuple):
+                yield f"{option.flag} {shlex.quote(','.join(map(str, value)))}"
             elif value is True:
                 yield option.flag
             else:
@@ -311,9 +403,21 @@ def load_settings(flags: Mapping[str, Any] | None = None, inherited: Mapping[str
             layer = Settings.model_validate({key: values[key] for key in values if key not in chosen or key == "env"})
         except ValidationError as error:
             first = error.errors()[0]
-            raise UsageError(f"{where(str(first['loc'][0]))} {first['ctx']['error']}") from None
+            key, *inner = map(str, first["loc"])
+            cause = first["ctx"]["error"]
+            within = [*inner, *([cause.key] if isinstance(cause, BadKeyError) else [])] if key == "stack" else []
+            unknown = "is no key of a stack. " if isinstance(cause, UnknownKeyError) else ""
+            raise UsageError(f"{'.'.join([where(key), *within])} {unknown}{cause}") from None
         chosen |= {OPTIONS[name][0]: getattr(layer, name) for name in layer.model_fields_set}
         env = layer.env | env
+    if "script" in chosen and "suites" in given:
+        if "script" in given:
+            raise UsageError("--script takes the place of --suites. Give one of them.")
+        del chosen["script"]
+    if not chosen.get("script") and (stray := [axis for axis in ("devices", "precision", "strategy") if axis in given]):
+        raise UsageError(
+            f"--{stray[0]} is for a script. A suite's cells are chosen with a pattern, such as '*/ddp/bf16/2'."
+        )
     return Settings.model_construct(None, **chosen | {"env": env})
 
 

@@ -31,6 +31,7 @@ from trainmatrix.config.tables import (
     whole,
 )
 from trainmatrix_kit.wire.names import AXES, AXIS_NAME, FAULT, NODES, STACK, CellName, axis_variable, precision_name
+from trainmatrix_kit.wire.placeholders import PRECISIONS
 
 FILE = "suite.toml"
 MAX_CELLS = 100_000
@@ -40,10 +41,14 @@ MAX_AXES = 8
 # In bytes. A cell's further axes are all part of the name of the folder that holds its logs.
 MAX_SUFFIX = 200
 DEFAULT_TIMEOUT = 300.0
+# A script's cell may start it three times.
+SCRIPT_TIMEOUT = 900.0
+MAX_STEPS = 100
 
 _NEARLY_FILE = re.compile(r"\s*\.?suites?\s*\.(to?ml|tmol)(\.(txt|toml))?\s*", re.IGNORECASE)
 _FORBIDDEN = re.compile(r"[/\\*?\[\]\x00-\x1f\x7f]|^\.+$")
 _FORBIDDEN_IN_AXES = re.compile(rf"[+=]|{_FORBIDDEN.pattern}")
+_LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
 _NOT_EMPTY = must(len, "is empty, so the suite has no cells. Name at least one.")
 
 
@@ -81,7 +86,7 @@ def _image(image: str) -> str:
     return image.lower()
 
 
-def _command(given: object) -> tuple[str, ...]:
+def command_words(given: object) -> tuple[str, ...]:
     try:
         words = shlex.split(given) if isinstance(given, str) else as_list(given)
     except ValueError as error:
@@ -143,7 +148,9 @@ class SuiteFile(Table):
     frameworks: Several[Module] = ()
     launch: Launch = "ranks"
     preload: Several[Text] = ()
-    command: Annotated[tuple[str, ...], BeforeValidator(_command)] | None = None
+    command: Annotated[tuple[str, ...], BeforeValidator(command_words)] | None = None
+    script: Annotated[tuple[str, ...], BeforeValidator(command_words)] | None = None
+    steps: Annotated[int, whole(1, MAX_STEPS)] = 4
     timeout: Positive = DEFAULT_TIMEOUT
     env: Annotated[dict[str, Annotated[Mapping[str, str], BeforeValidator(as_variables)]], BeforeValidator(_env)] = {}
     matrix: Matrix
@@ -158,7 +165,30 @@ class SuiteFile(Table):
         for key in (field.alias or name for name, field in SuiteFile.model_fields.items()):
             if isinstance(given["matrix"], dict) and key in given["matrix"]:
                 raise BadKeyError(f"matrix.{key}", "is not an axis. Move it above [matrix].")
+        if "script" in given:
+            if other := next((key for key in ("command", "launch", "preload") if key in given), None):
+                raise BadKeyError(other, "has no meaning beside script. Keep one.")
+            return {"timeout": SCRIPT_TIMEOUT, "launch": "single", **given}
+        if "steps" in given:
+            raise BadKeyError("steps", "is for a script, and this suite has none.")
         return given
+
+    @model_validator(mode="after")
+    def _script_can_start(self, info: ValidationInfo) -> Self:
+        if not self.script:
+            return self
+        first, folder = self.script[0], info.context
+        if any(rule.launch for rule in self.rules):
+            raise BadKeyError("rule", "cannot set launch for a script, whose ranks the probe starts.")
+        if other := [precision for precision in self.matrix.precision if precision not in PRECISIONS]:
+            raise BadKeyError("precision", f"cannot be {other[0]!r} for a script. {suggest(other[0], PRECISIONS)}")
+        if first in _LAUNCHERS and not Path(str(folder), first).is_file():
+            raise BadKeyError("script", f"begins with {first}. Give only the script and its arguments.")
+        if first.startswith("-") and (first != "-m" or len(self.script) < 2):
+            raise BadKeyError("script", f"begins with {first}. Begin with a file, or with -m and a module.")
+        if first != "-m" and "{" not in first and not Path(str(folder), first).exists():
+            raise BadKeyError("script", f"names {first}, which is not in {folder}.")
+        return self
 
     @model_validator(mode="after")
     def _rules_fit_the_suite(self, info: ValidationInfo) -> Self:
@@ -193,6 +223,11 @@ class Suite(SuiteFile):
             return not any(rule.unsupported and rule.holds(sibling, accelerator) for rule in self.rules)
 
         return min(filter(allowed, self.matrix.devices), key=lambda count: (count == 1, count), default=cell.devices)
+
+    def values(self) -> list[str]:
+        """Of all its axes."""
+        matrix = self.matrix
+        return [*matrix.strategy, *matrix.precision, *itertools.chain(*matrix.axes.values())]
 
     def env_on(self, accelerator: str) -> dict[str, str]:
         return {**self.env.get("", {}), **self.env.get(accelerator, {})}

@@ -42,6 +42,9 @@ class OpenAttempt:
         self._logs: dict[str, str] = {}
         self._junit: dict[str, bytes] = {}
         self._last_log_line = ""
+        self._remarks: dict[str, None] = {}
+        # The status and the reason that a check has given the whole cell.
+        self._stopped: tuple[str, str] | None = None
 
     def add_check(
         self,
@@ -70,6 +73,10 @@ class OpenAttempt:
         shims = [str(shim) for report in reports for shim in report["notes"].get("shims", ())]
         self._shims |= dict.fromkeys(self._masker.value(shims))
         self._incomplete += [check.name] if any(report["notes"].get("incomplete") for report in reports) else []
+        for notes in (report["notes"] for report in reports):
+            self._remarks |= dict.fromkeys(self._masker.value([*map(str, notes.get("remarks", ()))]))
+            if notes.get(protocol.STATUS) in ("crashed", "timed-out"):
+                self._stopped = notes[protocol.STATUS], _gist(check.message)
         self._checks.append(check)
         return events.CheckEnded(cell=self._planned.id, check=check)
 
@@ -79,7 +86,7 @@ class OpenAttempt:
     def _masked(self, report: protocol.RankReport) -> protocol.RankReport:
         """Masks only what a test wrote: a password of "pass" must not change an outcome."""
         mask = self._masker.value
-        notes = {kind: mask(note) for kind, note in report["notes"].items()}
+        notes = {kind: note if kind == "fingerprint" else mask(note) for kind, note in report["notes"].items()}
         return {**report, "message": mask(report["message"]), "details": mask(report["details"]), "notes": notes}
 
     def add_file(self, file: protocol.File) -> None:
@@ -97,7 +104,10 @@ class OpenAttempt:
 
     def finish(self, done: protocol.Done, packages: Mapping[str, str]) -> tuple[Attempt, list[events.CellEvent]]:
         """The attempt without its checks, and the events of those checks that only became known at its end."""
-        status, reason = done["status"], done["reason"]
+        status: str = done["status"]
+        reason = done["reason"]
+        if self._stopped and status == "finished":
+            status, reason = self._stopped
         late: list[events.CellEvent] = []
         if self._command and status != "deselected":
             planned, codes = self._planned, done["exit_codes"]
@@ -112,6 +122,7 @@ class OpenAttempt:
         attempt = self._conclude(status, reason, done["stacks"])
         if attempt.outcome not in (Outcome.CRASHED, Outcome.TIMED_OUT):
             attempt.notes += verdicts.issues_gone(self._checks, self._known_issues(packages))
+        attempt.notes += self._remarks
         if attempt.outcome == Outcome.PASSED:
             attempt.notes += done.get("notes", [])
         return attempt, late
@@ -137,3 +148,9 @@ class OpenAttempt:
             skipped_modules=self._incomplete,
             notes=[started.note] if started and started.note else [],
         )
+
+
+def _gist(message: str) -> str:
+    """A script's failure in one line: its first, and the last of the output that it quotes."""
+    first, *rest = message.splitlines() or [""]
+    return " ".join([first, *[line.strip() for line in rest if line.startswith("  ")][-1:]])[:_LONGEST_REASON]

@@ -1,7 +1,7 @@
 """Makes a run's images or environments one after another in the background, while cells run."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -33,9 +33,12 @@ def runtime_for(
     settings: Settings, hardware: Hardware, run: str, builds: Iterable[Build] = ()
 ) -> AbstractContextManager[Runtime]:
     """The overrides of `builds` are checked first, so a mistyped one is a usage error, not a failed build."""
+    builds = list(builds)
+    if settings.runtime == "path" and (other := [build.suite.name for build in builds if not build.suite.script]):
+        raise UsageError(f"--runtime path is for scripts, and {other[0]} is a suite of tests. Use --runtime current.")
     if not settings.installs and any(stack.overrides for stack in settings.stacks):
         raise UsageError(
-            "--with cannot be used with --runtime current, which installs nothing; "
+            f"--with cannot be used with --runtime {settings.runtime}, which installs nothing; "
             "install the package yourself, or use --runtime venv or docker"
         )
     for text in dict.fromkeys(text for build in builds for text in build.stack.overrides):
@@ -49,7 +52,17 @@ def runtime_for(
         driver_cuda=hardware.cuda,
         gpus=hardware.gpus,
     )
-    return open_runtime(settings.runtime, options)
+    return open_runtime("path" if _asks_for_no_stack(settings, builds) else settings.runtime, options)
+
+
+def _asks_for_no_stack(settings: Settings, builds: Sequence[Build]) -> bool:
+    """Whether there are only scripts to run, and nothing says what to install for them."""
+    if settings.runtime != "auto" or settings.cuda or any(stack.overrides for stack in settings.stacks):
+        return False
+    suites = [build.suite for build in builds]
+    return bool(settings.script or suites) and all(
+        one.script and not one.image and not one.requirements for one in suites
+    )
 
 
 class BuildQueue:

@@ -38,7 +38,15 @@ class Concluded:
     result: CellResult
 
 
-Update = events.Event | Building | Notice | Concluded
+@dataclass(frozen=True)
+class Printed:
+    """The latest line of a running cell."""
+
+    cell: str
+    line: str
+
+
+Update = events.Event | Building | Notice | Printed | Concluded
 
 
 class Dispatcher:
@@ -129,7 +137,7 @@ class Dispatcher:
         self._record(events.CellStarted(cell=assignment.planned.id))
         return self._open[ticket]
 
-    def _worker_message(self, message: protocol.CheckReport | protocol.File | protocol.Done) -> None:
+    def _worker_message(self, message: protocol.AboutCell) -> None:
         assignment, attempt = self._assignments[message["ticket"]], self._open[message["ticket"]]
         packages = self._stacks[assignment.build].packages
         if message["kind"] == "check":
@@ -137,6 +145,8 @@ class Dispatcher:
             self._record(attempt.add_check(message["name"], message["reports"], packages, part, stage))
         elif message["kind"] == "file":
             attempt.add_file(message)
+        elif message["kind"] == "output":
+            self._emit(Printed(assignment.planned.id, self._masker.value(message["line"])))
         else:
             suite = assignment.planned.cell.suite
             if message["status"] in ("finished", "deselected") and (why := self._idle_mark(suite, message)):

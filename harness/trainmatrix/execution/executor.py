@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 
 from trainmatrix.config.pytest_settings import settings_file
 from trainmatrix.config.settings import Settings
+from trainmatrix.config.suites import Suite
 from trainmatrix.planning.hardware import Hardware
 from trainmatrix.planning.plan import Plan, PlannedCell
 from trainmatrix.results.record import GpuRecord, Machine, SuiteStack
@@ -46,6 +47,13 @@ def describe_machine(hardware: Hardware) -> Machine:
     )
 
 
+def script_of(suite: Suite, settings: Settings, timeout: float) -> protocol.Script | None:
+    if not suite.script:
+        return None
+    known = [*suite.values(), *(stack.name for stack in settings.stacks if stack.name)]
+    return protocol.Script(words=list(suite.script), known=known, steps=settings.steps or suite.steps, timeout=timeout)
+
+
 def run_request(
     assignment: Assignment, plan: Plan, settings: Settings, gpus: Sequence[str], *, as_it_is: bool
 ) -> protocol.Run:
@@ -68,6 +76,7 @@ def run_request(
         accelerator=plan.hardware.accelerator,
         launch="ranks" if planned.launch == "ranks" else "single",
         command=list(suite.command) if suite.command else None,
+        script=script_of(suite, settings, planned.timeout),
         env={**given, **planned.env},
         gpus=list(gpus),
         seed=settings.seed,
@@ -75,7 +84,7 @@ def run_request(
         leading_devices=0 if planned.leads else suite.leading_devices(planned.cell, plan.hardware.accelerator),
         timeout=planned.timeout,
         keyword=planned.keyword or settings.keyword,
-        own_settings=settings_file(suite.directory) is not None,
+        own_settings=not suite.script and settings_file(suite.directory) is not None,
         skips=[protocol.Skip(checks=list(checks), reason=reason, incomplete=False) for checks, reason in planned.skips],
         frameworks=frameworks if as_it_is else [],
         excusable=[glob for rule in planned.known_issues for glob in rule.checks],
@@ -130,7 +139,7 @@ class Started:
 class WorkerMessage:
     """A worker's message about a cell. `Done` ends the cell."""
 
-    message: protocol.CheckReport | protocol.File | protocol.Done
+    message: protocol.AboutCell
 
     @property
     def is_failure(self) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 
 from trainmatrix import __version__
 from trainmatrix.base import resources
-from trainmatrix.base.files import folder_digest
+from trainmatrix.base.files import files_digest, folder_digest
 from trainmatrix.base.secrets import Masker
 from trainmatrix.base.text import some
 from trainmatrix.config.pytest_settings import unused_above
 from trainmatrix.config.settings import Settings
-from trainmatrix.config.suites import passed_over
+from trainmatrix.config.suites import Suite, passed_over
 from trainmatrix.execution.executor import Executor
 from trainmatrix.planning.plan import Plan
 from trainmatrix.results import events
@@ -22,7 +22,7 @@ from trainmatrix_kit.wire.names import FAULT
 
 def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, masker: Masker) -> events.RunStarted:
     kit = folder_digest(resources.KIT, settings.results)
-    sources = {name: folder_digest(suite.directory, settings.results, kit) for name, suite in plan.suites.items()}
+    sources = {name: _sources(suite, settings, kit) for name, suite in plan.suites.items()}
     suites = {name: SuiteStack(sources=sources[build.suite.name]) for name, build in plan.builds.items()}
     shard = settings.shard and Shard(
         index=settings.shard[0], count=settings.shard[1], plan=plan.digest, cells=list(plan.whole)
@@ -37,6 +37,7 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
         keyword=settings.keyword,
         strict=settings.strict,
         shard=shard,
+        baseline=settings.stacks[0].name or None,
         overrides=masker.value(settings.overrides),
         env=masker.env(settings.env),
         notes=masker.value([*plan.hardware.notes, *dict.fromkeys(_left_unused(settings, plan))]),
@@ -60,13 +61,20 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
     )
 
 
+def _sources(suite: Suite, settings: Settings, kit: str) -> str:
+    """A script's folder also holds what the script writes, so only the files that its arguments name count."""
+    if not suite.script:
+        return folder_digest(suite.directory, settings.results, kit)
+    return files_digest([suite.directory / word for word in suite.script], kit)
+
+
 def _left_unused(settings: Settings, plan: Plan) -> Iterator[str]:
     """What the user may believe to be part of the run, and is not."""
-    for folder in passed_over(settings.suites):
+    for folder in passed_over(() if settings.script else settings.suites):
         yield f"{folder} holds tests or suites, but has no suite.toml of its own, so it was not run"
     for build in plan.builds.values():
         suite, name = build.suite, build.suite.name
-        if not suite.command and (files := unused_above(suite.directory)):
+        if not suite.command and not suite.script and (files := unused_above(suite.directory)):
             yield (
                 f"{name} does not use {some([*map(str, files)], 4)}, which a plain pytest in its folder would: "
                 "only files inside a suite count. Give it a pytest.ini of its own"
@@ -86,6 +94,11 @@ def _stored(settings: Settings, record: Record, masker: Masker) -> dict[str, Any
         suites=tuple(path.resolve() for path in settings.suites),
         overrides=tuple(record.overrides),
         env=record.env,
+        script=settings.script and tuple(map(masker.text, settings.script)),
+        stack={
+            name: table.replace(overrides=tuple(map(masker.text, table.overrides)), env=masker.env(table.env))
+            for name, table in settings.stack.items()
+        },
         base_image=masker.value(settings.base_image),
         ray=masker.value(settings.ray),
     )

@@ -26,13 +26,17 @@ class Earlier:
         stored["env"] = {name: value for name, value in stored["env"].items() if MASK not in value}
         if not stored["with"] or any(MASK in requirement for requirement in stored["with"]):
             del stored["with"]
+        if MASK in str(stored.get("stack")):
+            del stored["stack"]  # The settings file has it whole.
         return stored
 
-    def require_secrets(self, env: Sequence[str], overrides: Sequence[str]) -> None:
+    def require_secrets(self, env: Sequence[str], overrides: Sequence[str], script: Sequence[str] = ()) -> None:
         record = self.history.start.record
         missing = [f"--env {name}=..." for name in record.env if name not in env]
         if not overrides:
             missing += [f"--with {requirement}" for requirement in record.overrides]
+        if any(MASK in word for word in script):
+            missing.append("--script '...'")
         if missing:
             raise UsageError(f"The latest run had secrets, which are never stored. Give again: {' '.join(missing)}")
 

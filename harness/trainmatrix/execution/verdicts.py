@@ -7,9 +7,18 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from trainmatrix.config.rules import Rule
-from trainmatrix.results.record import CHECK_WENT_WRONG, Check, CheckOutcome, Losses, Measure
+from trainmatrix.results.record import (
+    CHECK_WENT_WRONG,
+    Check,
+    CheckOutcome,
+    Fingerprint,
+    Losses,
+    Measure,
+    Profile,
+    Tracked,
+)
 from trainmatrix_kit.wire.names import check_matches
-from trainmatrix_kit.wire.protocol import NOT_TRIED, SESSION_TEARDOWN, TEARDOWN, UNFINISHED, RankReport
+from trainmatrix_kit.wire.protocol import INCONCLUSIVE, NOT_TRIED, SESSION_TEARDOWN, TEARDOWN, UNFINISHED, RankReport
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -31,6 +40,10 @@ def merge_ranks(name: str, reports: Sequence[RankReport], ranks: int) -> Check:
         measure=max(measures, key=_share_of_limit, default=None),
         losses=next(filter(None, (_valid(Losses, one["notes"].get("losses")) for one in leading)), None),
         evidence=_evidence(reports),
+        profile=next(filter(None, (_valid(Profile, one["notes"].get("profile")) for one in leading)), None),
+        tracked=_tracked(reports),
+        fingerprint=next(filter(None, (_valid(Fingerprint, one["notes"].get("fingerprint")) for one in leading)), None),
+        inconclusive=outcome == "skipped" and any(one["notes"].get(INCONCLUSIVE) for one in reports),
     )
 
 
@@ -82,6 +95,16 @@ def _valid(model: type[_Model], note: object) -> _Model | None:
 
 def _share_of_limit(measure: Measure) -> float:
     return float("inf") if measure.error is None else measure.error / max(measure.limit, 1e-300)
+
+
+def _tracked(reports: Sequence[RankReport]) -> dict[str, Tracked]:
+    """Ranks may have different numbers, so each is compared with its own."""
+    return {
+        f"{name} on rank {one['rank']}" if one["rank"] else name: tracked
+        for one in sorted(reports, key=lambda one: one["rank"])
+        for name, note in (one["notes"].get("tracked") or {}).items()
+        if (tracked := _valid(Tracked, note))
+    }
 
 
 def _evidence(reports: Sequence[RankReport]) -> dict[str, Any]:

@@ -7,12 +7,14 @@ from typing import Literal
 
 from trainmatrix.base.errors import UsageError
 from trainmatrix.config.rules import Rule
+from trainmatrix.config.scripts import suites_of
 from trainmatrix.config.settings import Settings, Stack
-from trainmatrix.config.suites import MAX_CELLS, Suite, find_suites
+from trainmatrix.config.suites import MAX_CELLS, Suite
 from trainmatrix.planning.cuda import card_problem, cuda_release, least_capability, remedy
 from trainmatrix.planning.hardware import Hardware, detect
 from trainmatrix.planning.selection import covering, names_devices, parse_pattern, select, share
 from trainmatrix_kit.wire.names import STACK, CellName, CellPattern
+from trainmatrix_kit.wire.placeholders import fill
 
 MAX_CPU_DEVICES = 4
 # Set for a cell whose GPUs admit one process each, so that checks which start more ranks on them can skip.
@@ -97,7 +99,7 @@ class Plan:
 
 def plan_here(settings: Settings) -> Plan:
     """The plan for this machine and the suites on its disk."""
-    return make_plan(settings, find_suites(settings.suites), detect(settings.accelerator))
+    return make_plan(settings, suites_of(settings), detect(settings.accelerator))
 
 
 def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware, *others: Hardware) -> Plan:
@@ -112,6 +114,8 @@ def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware, *
         min((_plan_cell(cell, build_of[cell], each, settings, patterns) for each in machines), key=_left_out)
         for cell in select(list(build_of), patterns)
     ]
+    for planned in cells:
+        _require_placeholders(planned, build_of[planned.cell].suite, settings)
     if settings.quick:
         kept = covering([(planned.cell, planned.outcome) for planned in cells])
         cells = [planned for planned in cells if planned.cell in kept]
@@ -121,6 +125,15 @@ def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware, *
         cells = [planned for planned in cells if planned.cell in kept]
     used = {planned.cell.build: build_of[planned.cell] for planned in cells}
     return Plan(hardware=hardware, builds=used, cells=tuple(cells), whole=whole)
+
+
+def _require_placeholders(planned: PlannedCell, suite: Suite, settings: Settings) -> None:
+    if suite.script and planned.outcome != "unsupported":
+        values = planned.cell.values | {"seed": str(settings.seed), "scratch": "scratch"}
+        try:
+            fill(suite.script, values, [*suite.values(), *(stack.name for stack in settings.stacks if stack.name)])
+        except ValueError as error:
+            raise UsageError(settings.masker([suite]).text(f"In the arguments of {suite.name}: {error}")) from None
 
 
 def runs_on(hardware: Hardware, planned: PlannedCell, build: Build, settings: Settings) -> bool:

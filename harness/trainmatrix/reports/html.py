@@ -135,7 +135,7 @@ def _attempt(attempt: Attempt, cell: CellResult, logs: dict[str, str], held: Con
     shown["logs"] = [{"rank": rank, "path": path, "text": logs.get(path)} for rank, path in attempt.logs.items()]
     shown["checks"] = []
     for check in (check for check in attempt.checks if id(check) in held):
-        entry = check.model_dump(exclude_defaults=True)
+        entry = check.model_dump(exclude_defaults=True, exclude={"fingerprint"})
         entry |= {key: _clean(entry[key]) for key in ("name", "message", "details") if key in entry}
         if went_wrong(check) and attempt.outcome != Outcome.KNOWN_ISSUE:
             entry["again"] = again(cell, check)

@@ -29,6 +29,8 @@ def judge_cell(status: str, reason: str, checks: Sequence[Check]) -> Verdict:
         first_line = next(iter(new[0].message.strip().splitlines()), new[0].outcome)[:500]
         more = f" (and {len(new) - 1} more)" if len(new) > 1 else ""
         return Verdict(Outcome.FAILED, f"{new[0].name}: {first_line}{more}")
+    if undecided := next((check for check in checks if check.inconclusive), None):
+        return Verdict(Outcome.SKIPPED, f"not judged: {undecided.message.partition(chr(10))[0][:500]}")
     if wrong:
         return Verdict(Outcome.KNOWN_ISSUE, "; ".join(dict.fromkeys(str(check.known_issue) for check in wrong)))
     if any(check.outcome == "passed" for check in checks):

@@ -1,5 +1,6 @@
 """results.json: the record of a run, from which every report is drawn."""
 
+import base64
 import json
 from datetime import datetime
 from enum import StrEnum
@@ -7,6 +8,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, JsonValue, model_validator
 
+from trainmatrix_kit.wire.fingerprints import ENTRY_BYTES
 from trainmatrix_kit.wire.names import CellName
 
 # Keys that have defaults in the code, and that every results.json is promised to hold.
@@ -49,6 +51,39 @@ class Losses(BaseModel):
     reference: list[float | None]
 
 
+class Profile(BaseModel):
+    """The worst error of each step, and of each module in one step."""
+
+    steps: list[Measure]
+    modules: list[Measure]
+    step: int = Field(description="The step that `modules` is of: the first wrong one, or else the worst.")
+
+
+class Tracked(BaseModel):
+    """A number that is compared between runs and stacks."""
+
+    value: float | None = Field(description="Null if it is not finite.")
+    tolerance: float = Field(description="By what share of itself it may differ.")
+
+
+class Fingerprint(BaseModel):
+    """A script's steps, in a size that does not depend on its model."""
+
+    tensors: list[str] = Field(description="At most 512. In a larger model, neighbours share an entry.")
+    gradients: list[str] = Field(
+        description="For each step, in base64: for each tensor, its size, its tolerance and 16 random projections, "
+        "as little-endian float32."
+    )
+    samples: list[list[float]] = Field(description="For each step, projections of the sum of its samples.")
+    start: list[float] = Field(description="Projections of the first weights.")
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if any(len(base64.b64decode(step)) != ENTRY_BYTES * len(self.tensors) for step in self.gradients):
+            raise ValueError("a step of the fingerprint does not have an entry for each tensor")
+        return self
+
+
 class Check(BaseModel):
     """One test of a cell, over all its ranks."""
 
@@ -64,6 +99,12 @@ class Check(BaseModel):
     measure: Measure | None = None
     losses: Losses | None = None
     evidence: dict[str, JsonValue] = {}
+    profile: Profile | None = None
+    tracked: dict[str, Tracked] = {}
+    fingerprint: Fingerprint | None = None
+    inconclusive: bool = Field(
+        default=False, description="It skipped because two runs could not be compared, so its cell has not passed."
+    )
     classname: str = Field(default="", description="The class or file of a test that was read from JUnit.")
     part_of: str = Field(
         default="", description="The check that had already failed, if this is a later subtest or a teardown of it."
@@ -177,6 +218,7 @@ class Record(BaseModel):
     strict: bool = False
     interrupted: bool = False
     shard: Shard | None = None
+    baseline: str | None = Field(default=None, description="The stack that the run's other stacks are held against.")
     overrides: list[str] = Field(default=[], description="What --with was given.")
     env: dict[str, str] = Field(default={}, description="What --env was given, with secrets masked.")
     problems: list[str] = Field(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from trainmatrix.base.text import first_line
 from trainmatrix.results import events
+from trainmatrix.results.drift import against_baseline, undecided
 from trainmatrix.results.outcomes import judge_cell
 from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, Attempt, CellResult, Check, Outcome, Record
 
@@ -160,7 +161,8 @@ class History:
             if not imported
         ]
         interrupted = self._end is None or self._end.interrupted
-        cells = [self._result(planned) for planned in self.start.cells]
+        cells = against_baseline([self._result(planned) for planned in self.start.cells], self.header.baseline)
+        problems += undecided(cells)
         update = {
             "cells": cells,
             "problems": problems,

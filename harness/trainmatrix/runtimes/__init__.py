@@ -1,4 +1,4 @@
-"""What holds a stack: a container engine, a uv environment or the current interpreter."""
+"""What holds a stack: a container engine, a uv environment or an interpreter."""
 
 import pkgutil
 from contextlib import AbstractContextManager, closing, suppress
@@ -12,6 +12,7 @@ RUNTIMES = {
     "docker": "trainmatrix.runtimes.containers:open_docker",
     "venv": "trainmatrix.runtimes.venv:VenvRuntime",
     "current": "trainmatrix.runtimes.interpreter:CurrentRuntime",
+    "path": "trainmatrix.runtimes.interpreter:PathRuntime",
 }
 # The order in which `auto` tries them.
 _AUTO = ("docker", "venv")

@@ -1,6 +1,7 @@
-"""Workers and shells in an interpreter on this machine, and the runtime that takes the current one as it is."""
+"""Workers and shells in an interpreter on this machine, and the runtimes that take one as it is."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,10 +9,10 @@ import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainmatrix.base.errors import MachineryError
+from trainmatrix.base.errors import BuildError, MachineryError
 from trainmatrix.base.files import digest
 from trainmatrix.base.processes import kill_marked
 from trainmatrix.base.resources import KIT
@@ -19,7 +20,6 @@ from trainmatrix.runtimes.interface import (
     GRACE_SECONDS,
     WORKER_ARGUMENTS,
     Ending,
-    Environment,
     Tail,
     WorkerProcess,
     run_in_foreground,
@@ -27,6 +27,7 @@ from trainmatrix.runtimes.interface import (
 )
 from trainmatrix.stacks.cache import cache_folder
 from trainmatrix.stacks.needs import Needs, Overrides, Progress, RuntimeOptions
+from trainmatrix_kit.wire.protocol import SCRIPT_PYTHON
 
 # Inherited by all that a worker starts, so that a daemon can still be found when the worker itself was killed.
 MARK = "TRAINMATRIX_WORKER"
@@ -181,7 +182,7 @@ class CurrentRuntime:
     def __init__(self, options: RuntimeOptions) -> None:
         """It installs nothing, so no option bears on it."""
 
-    def prepare(self, needs: Needs, progress: Progress) -> Environment:
+    def prepare(self, needs: Needs, progress: Progress) -> LocalEnvironment:
         inherited, notes = inheritable(os.environ)
         return LocalEnvironment(
             name="current",
@@ -198,3 +199,16 @@ class CurrentRuntime:
 
     def close(self) -> None:
         """It holds nothing open."""
+
+
+class PathRuntime(CurrentRuntime):
+    """For scripts, which run on the python of the PATH. The worker runs on this one, so that one needs only torch."""
+
+    name = "path"
+
+    def prepare(self, needs: Needs, progress: Progress) -> LocalEnvironment:
+        if not (python := shutil.which("python") or shutil.which("python3")):
+            raise BuildError("there is no python on the PATH. Activate the environment that runs your script.")
+        own, python = super().prepare(needs, progress), os.path.abspath(python)
+        inherited = {**own.inherited, SCRIPT_PYTHON: python}
+        return replace(own, name=self.name, bin_folder=Path(python).parent, inherited=inherited)

@@ -45,7 +45,7 @@ class Needs:
         return cls(
             suite=suite.name,
             directory=suite.directory,
-            image=suite.image,
+            image=suite.image or ("torch" if suite.script and not suite.requirements else None),
             requirements=suite.requirements,
             overrides=build.stack.overrides,
         )

@@ -9,7 +9,7 @@ from trainmatrix.base.errors import MachineryError
 from trainmatrix.base.processes import catch_interruptions
 from trainmatrix.base.secrets import masking_errors
 from trainmatrix.config.settings import Settings
-from trainmatrix.execution.dispatcher import Concluded, Dispatcher, Update
+from trainmatrix.execution.dispatcher import Concluded, Dispatcher, Printed, Update
 from trainmatrix.execution.durations import load_durations, save_durations
 from trainmatrix.execution.executor import Building, Notice, OpenExecutor
 from trainmatrix.execution.header import describe_run
@@ -48,7 +48,7 @@ def execute(
             log, history = _reopen(folder, start, whole_run) if resume else _begin(folder, start, latest, whole_run)
 
             def emit(update: Update) -> None:
-                if not isinstance(update, Building | Notice | Concluded):
+                if not isinstance(update, Building | Notice | Printed | Concluded):
                     log.append(update)
                 for watcher in watchers:
                     watcher(update)

@@ -1,7 +1,7 @@
 """The messages between the host and a worker: one JSON object a line, over the worker's standard streams.
 
 The host sends `Start` once, waits for `Ready`, and then sends any number of `Run`s, which run side by side. Each is
-answered by its `CheckReport`s and `File`s and exactly one `Done`. Closing the worker's input ends it and everything
+answered by its `CheckReport`s, `File`s and `Output`s and exactly one `Done`. Closing the worker's input ends it and all
 under it. Nothing passes through a shared file system, so the worker may be in a container or on another machine.
 """
 
@@ -35,7 +35,24 @@ class Frameworks(TypedDict):
     reason: str | None
 
 
-class Run(TypedDict):
+class Script(TypedDict):
+    """A user's own script, which the kit's checks run in place of a suite's tests."""
+
+    words: list[str]  # with their placeholders
+    known: list[str]  # the values of all its cells, which a placeholder may name
+    steps: int
+    timeout: float
+
+
+# The variables that hold a cell's `Script`, and the interpreter that runs it if that is not the worker's.
+SCRIPT, SCRIPT_PYTHON = "TRAINMATRIX_PROBED", "TRAINMATRIX_SCRIPT_PYTHON"
+
+
+class _RunDetails(TypedDict, total=False):
+    script: Script | None
+
+
+class Run(_RunDetails):
     kind: Literal["run"]
     ticket: int
     cell: dict[str, Any]  # the fields of its CellName
@@ -69,11 +86,17 @@ class RankReport(TypedDict):
     message: str
     details: str
     seconds: float
-    # Any of "measure", "losses" and "evidence", shaped as in results.json, "shims", a list of strings,
+    # Any of "measure", "losses", "evidence", "profile", "tracked" and "fingerprint", shaped as in results.json,
+    # "shims" and "remarks", which are lists of strings, INCONCLUSIVE, STATUS,
     # "incomplete", true for a module that skipped whole and for a test that skipped for a missing package, and
     # "teardown", true if it was a fixture's teardown that failed.
     notes: dict[str, Any]
 
+
+#: The note of a check that skipped because it could not be judged. Its cell has then neither passed nor failed.
+INCONCLUSIVE = "inconclusive"
+#: The note of a check whose script "crashed" or "timed-out", which becomes the outcome of its cell.
+STATUS = "status"
 
 # A check's second and later failures are parts of it: one of these, or the label of a subtest in square brackets.
 TEARDOWN, SESSION_TEARDOWN, UNFINISHED = "(teardown)", "(session teardown)", "(unfinished)"
@@ -110,6 +133,14 @@ class File(TypedDict):
     base64: str
 
 
+class Output(TypedDict):
+    """The latest line that a cell has printed. It is sent every few seconds, and is no part of the record."""
+
+    kind: Literal["output"]
+    ticket: int
+    line: str
+
+
 class Mark(TypedDict):
     """A test, and the patterns of each of its `cells` marks."""
 
@@ -133,6 +164,8 @@ class Done(_Observations):
     stacks: dict[str, str]  # by rank
     exit_codes: list[int]  # by rank, for a `command`
 
+
+AboutCell = CheckReport | File | Output | Done
 
 # For `trainmatrix selftest`: the variable that names a cell's fault, and two keys of its checks' evidence.
 FAULT_VARIABLE = "TRAINMATRIX_FAULT"

@@ -20,7 +20,7 @@ from trainmatrix_kit.worker import processes
 from trainmatrix_kit.worker.channel import Message
 from trainmatrix_kit.worker.check import LONG_GRACE, SHORT_GRACE, OpenCheck, report_for
 from trainmatrix_kit.worker.ranks import Launcher, Rank, stacks_of
-from trainmatrix_kit.worker.state import CellState
+from trainmatrix_kit.worker.state import OUTPUT_SECONDS, CellState
 from trainmatrix_kit.worker.variables import cell_variables
 
 # Seconds that the ranks of a `command` get to write their results after another has exited with an error.
@@ -58,8 +58,9 @@ class RankGroup:
                 wait = min(self._cell.deadline, self._stop_at, check_ends) - time.monotonic()
                 if wait <= 0:
                     break
-                for key, _ in self._selector.select(min(wait, 3600)):
+                for key, _ in self._selector.select(min(wait, OUTPUT_SECONDS)):
                     key.data()
+                self._cell.send_output()
                 self._reap()
             return self._conclude()
 
@@ -79,6 +80,7 @@ class RankGroup:
         port = self._resources.enter_context(reserve_ports())
         for number, log in enumerate(self._cell.logs):
             env = cell_variables(self._cell.run, self._scratch)
+            env["TRAINMATRIX_DEADLINE"] = repr(self._cell.deadline)
             if self._cell.run["launch"] == "ranks":
                 env |= rank_variables(number, len(self._cell.logs), port)
             rank = self._launcher.start(number, self._scratch / f"rank-{number}", env, log, self._cell.ended)

@@ -6,9 +6,12 @@ import faulthandler
 import gc
 import importlib
 import importlib.metadata
+import json
 import os
+import platform
 import re
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -50,6 +53,14 @@ def _keep_code() -> None:
     kept: list[object] = [one.__code__ for one in gc.get_objects() if type(one) is FunctionType]
     # A cycle that is frozen is never collected.
     kept.append(kept)
+
+
+def describe_stack(python: str | None = None) -> tuple[str, dict[str, str]]:
+    """The version and the packages of this interpreter, or of another."""
+    if python is None:
+        return platform.python_version(), installed_packages()
+    code = f"import json, {__name__} as it; print(); print(json.dumps(it.describe_stack()))"
+    return json.loads(subprocess.check_output([python, "-c", code]).splitlines()[-1])
 
 
 def installed_packages() -> dict[str, str]:

@@ -76,6 +76,7 @@ class Launcher:
             ended=list(ended),
             given=list(self._run["env"]),
             watched=self._watched,
+            script=bool(self._run.get("script")),
         )
         if self._cold:
             if channel is not None:

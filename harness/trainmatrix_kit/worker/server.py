@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import selectors
 import socket
 import sys
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainmatrix_kit.wire.protocol import Done, Ready, Run, Start, describe_exit
+from trainmatrix_kit.wire.protocol import SCRIPT_PYTHON, Done, Ready, Run, Start, describe_exit
 from trainmatrix_kit.worker import preload, processes, variables
 from trainmatrix_kit.worker.channel import Channel, Lines, encode
 from trainmatrix_kit.worker.imported import WatchedPackages
@@ -67,9 +66,8 @@ class _Server:
             preload.preload(start["preload"], start["frameworks"])
             cold = preload.why_forking_is_unsafe()
         self._cold, self._watched = cold is not None, WatchedPackages(start["overrides"])
-        self._reply(
-            Ready(kind="ready", python=platform.python_version(), packages=preload.installed_packages(), cold=cold)
-        )
+        python, packages = preload.describe_stack(os.environ.get(SCRIPT_PYTHON))
+        self._reply(Ready(kind="ready", python=python, packages=packages, cold=cold))
 
     def _fork(self, run: Run) -> None:
         ours, theirs = socket.socketpair()

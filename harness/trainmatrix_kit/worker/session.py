@@ -38,6 +38,7 @@ class SessionSettings(TypedDict):
     ended: list[str]  # the checks that earlier ranks of this cell have run
     given: list[str]  # the names of the variables that the user or the suite set
     watched: list[str]  # the modules whose origin it reports
+    script: bool  # whether to run the checks of a script, and none of the folder's tests
 
 
 def run_session(settings: SessionSettings) -> int:
@@ -47,7 +48,11 @@ def run_session(settings: SessionSettings) -> int:
     faulthandler.enable()
     arguments = [f"--junitxml={files}.xml", f"--basetemp={files}.tmp", "-o", f"cache_dir={files}.cache"]
     arguments += ["-k", settings["keyword"]] if settings["keyword"] else []
-    arguments += [] if settings["own_settings"] else _without_settings(Path.cwd())
+    if settings["script"]:
+        checks = Path(plugin.__file__).with_name("scripts") / "checks.py"
+        arguments += [*_without_settings(checks.parent), "--import-mode=importlib", str(checks)]
+    elif not settings["own_settings"]:
+        arguments += _without_settings(Path.cwd())
     if settings["channel"] is None:
         return _pytest(arguments, [plugin], autoload=_has_plugins())
     given = {name: os.environ[name] for name in settings["given"] if name in os.environ}

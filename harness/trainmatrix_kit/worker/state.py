@@ -1,13 +1,15 @@
 """A cell's progress. It is kept when one group of ranks is replaced by the next."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainmatrix_kit.wire.protocol import CheckReport, Done, Mark, RankReport, Run, Stage
+from trainmatrix_kit.wire.protocol import CheckReport, Done, Mark, Output, RankReport, Run, Stage
 from trainmatrix_kit.worker.channel import Channel
 from trainmatrix_kit.worker.imported import WatchedPackages
 from trainmatrix_kit.worker.logs import CappedLog
 
+OUTPUT_SECONDS = 2.0
 _ALONE = (
     "its ranks imported torch and never formed a process group, so each ran on its own and no collective was tested; "
     "call torch.distributed.init_process_group"
@@ -32,6 +34,15 @@ class CellState:
     reason: str = ""
     stacks: dict[str, str] = field(default_factory=dict)
     exit_codes: list[int] = field(default_factory=list)
+    _output_sent: float = field(default_factory=time.monotonic)
+
+    def send_output(self) -> None:
+        if time.monotonic() < self._output_sent + OUTPUT_SECONDS:
+            return
+        latest = max(self.logs, key=lambda log: log.written)
+        if latest.written > self._output_sent and (line := latest.latest_line()):
+            self.server.send(Output(kind="output", ticket=self.run["ticket"], line=line))
+        self._output_sent = time.monotonic()
 
     def crash(self, reason: str) -> None:
         if self.status in ("finished", "deselected"):

@@ -1,12 +1,13 @@
 """The environment variables of a worker and of a rank."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
 
 from trainmatrix_kit.launcher import LAUNCHER_VARIABLES
 from trainmatrix_kit.wire.names import CellName
-from trainmatrix_kit.wire.protocol import Run
+from trainmatrix_kit.wire.protocol import SCRIPT, Run
 
 
 def prepare_worker(home: Path) -> None:
@@ -35,4 +36,5 @@ def cell_variables(run: Run, scratch: Path) -> dict[str, str]:
         "TRAINMATRIX_THOROUGH": str(int(run["thorough"])),
         "TRAINMATRIX_LEADING_DEVICES": str(run["leading_devices"]),
         "TRAINMATRIX_SCRATCH": str(scratch),
+        **({SCRIPT: json.dumps(run["script"])} if run.get("script") else {}),
     }

@@ -211,9 +211,7 @@ class LocalExecutor:
                 del self._waiting[task.ticket]
         self._outbox.append(unavailable)
 
-    def _worker_message(
-        self, worker: Worker, output: protocol.Ready | protocol.CheckReport | protocol.File | protocol.Done
-    ) -> None:
+    def _worker_message(self, worker: Worker, output: protocol.Ready | protocol.AboutCell) -> None:
         if output["kind"] == "ready":
             self._worker_ready(worker, output)
         elif (ticket := output["ticket"]) in worker.assignments:

@@ -14,7 +14,7 @@ from trainmatrix.execution.executor import Assignment, Lost
 from trainmatrix.runtimes.interface import Ending, Environment, WorkerProcess
 from trainmatrix_kit.wire import protocol
 
-_KINDS = ("ready", "check", "file", "done")
+_KINDS = ("ready", "check", "file", "output", "done")
 
 # A short --timeout is meant for cells, and must not fail a framework's import, which takes seconds.
 LEAST_IMPORT_SECONDS = 30.0
@@ -40,7 +40,7 @@ class WorkerEnded:
         return f"it {self.ending or 'was stopped'}"
 
 
-WorkerOutput = protocol.Ready | protocol.CheckReport | protocol.File | protocol.Done | WorkerEnded
+WorkerOutput = protocol.Ready | protocol.AboutCell | WorkerEnded
 
 
 class WorkerConnection:

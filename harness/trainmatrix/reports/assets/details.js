@@ -62,8 +62,9 @@ function rankName(rank) {
 
 function checkView(check) {
   const outcome = check.known_issue ? "known-issue" : check.outcome;
+  const said = check.inconclusive ? "not judged" : outcome;
   const name = check.classname ? `${check.classname}::${check.name}` : check.name;
-  const aside = element("span", "muted", `${outcome} · ${(check.seconds ?? 0).toFixed(2)} s`);
+  const aside = element("span", "muted", `${said} · ${(check.seconds ?? 0).toFixed(2)} s`);
   return element(
     "div",
     "check",
@@ -74,6 +75,8 @@ function checkView(check) {
     check.again && command(check.again),
     check.measure && errorPlot(check.measure),
     check.losses && lossPlot(check.losses),
+    check.profile && profilePlots(check.profile),
+    check.tracked && pairs(Object.entries(check.tracked).map(([name, { value }]) => [name, value?.toPrecision(5) ?? "not finite"])),
     check.evidence && pairs(Object.entries(check.evidence)),
     check.details && fold("Traceback and output", element("pre", "", check.details)),
   );

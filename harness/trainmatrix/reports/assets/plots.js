@@ -1,5 +1,5 @@
 "use strict";
-// The two figures of a check: its loss against the reference, and its error against the limit.
+// The figures of a check: its loss against the reference, and its errors against their limits.
 
 const WIDTH = 600;
 
@@ -77,4 +77,46 @@ function lossPlot({ seen, reference }) {
   });
   const broken = seen.includes(null) ? "; ✗ is not finite" : "";
   return figure("loss-plot", 140, `Loss at each step: this cell (solid) and the reference (dashed)${broken}`, shapes);
+}
+
+function profilePlots({ steps, modules, step }) {
+  const key = "● error, — limit, ○ a plain run";
+  return [
+    steps.length && seriesPlot(steps, `Worst error in each step: ${key}`, true),
+    modules.length && seriesPlot(modules, `Gradient of each module in step ${step}, in the model's order: ${key}`, false),
+  ].filter(Boolean);
+}
+
+// Errors on a logarithmic scale. An error of zero lies on the lowest line, and one that is not finite on the highest.
+function seriesPlot(points, words, labelsAll) {
+  const logs = points.flatMap(({ error, limit, plain }) => [error, limit, plain]).filter((value) => value > 0).map(Math.log10);
+  const high = Math.ceil(Math.max(...logs));
+  const low = Math.max(Math.min(Math.floor(Math.min(...logs)), high - 1), high - 9);
+  const up = scale(low, high, 126, 12);
+  const y = (value) => up(value == null ? high : Math.max(low, Math.log10(value)));
+  const slot = (WIDTH - 74) / points.length;
+  const x = (place) => 56 + slot * (place + 0.5);
+  const radius = Math.min(4, Math.max(1.5, slot / 3));
+  const shapes = [];
+  for (let power = low; power <= high; power += Math.ceil((high - low) / 5)) {
+    shapes.push(shape("line", { x1: 56, x2: WIDTH - 18, y1: up(power), y2: up(power), class: "rule" }));
+    shapes.push(caption(50, up(power) + 4, `1e${power}`, "end"));
+  }
+  const share = ({ error, limit }) => (error == null ? Infinity : error / limit);
+  points.forEach((point, place) => {
+    const { what, error, limit, plain } = point;
+    const half = Math.min(slot / 2, 24);
+    shapes.push(shape("line", { x1: x(place) - half, x2: x(place) + half, y1: y(limit), y2: y(limit), class: "limit" }));
+    if (plain != null) shapes.push(shape("circle", { cx: x(place), cy: y(plain), r: radius + 1, class: "plain" }));
+    const hint = shape("title", {}, `${what}: ${scientific(error)}, limit ${scientific(limit)}`);
+    shapes.push(shape("circle", { cx: x(place), cy: y(error), r: radius, class: share(point) > 1 ? "past" : "within" }, hint));
+    if (labelsAll && place % Math.ceil(points.length / 12) === 0) shapes.push(caption(x(place), 146, what));
+  });
+  if (!labelsAll) {
+    const worst = points.reduce((best, point, place) => (share(point) > share(points[best]) ? place : best), 0);
+    const anchor = x(worst) < WIDTH / 3 ? "start" : x(worst) > (2 * WIDTH) / 3 ? "end" : "middle";
+    const name = points[worst].what.slice(-56);
+    shapes.push(caption(x(worst) + { start: -5, end: 5, middle: 0 }[anchor], 146, anchor === "end" ? `${name} ▲` : `▲ ${name}`, anchor));
+  }
+  return figure("series-plot", 152, words, shapes);
 }

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from trainmatrix.base.errors import UsageError
+from trainmatrix.config.scripts import suites_of
 from trainmatrix.config.settings import Settings
-from trainmatrix.config.suites import find_suites
 from trainmatrix.execution.sites import Site
 
 
@@ -22,7 +22,7 @@ def open_ray_site(settings: Settings) -> Iterator[Site]:
     from trainmatrix.execution.sites.ray.cluster import open_cluster
     from trainmatrix.execution.sites.ray.executor import open_cluster_executor
 
-    suites = find_suites(settings.suites)
+    suites = suites_of(settings)
     with open_cluster(settings.ray or "auto", settings.accelerator) as cluster:
         yield Site(
             plan=cluster.plan(settings, suites),
