@@ -73,6 +73,8 @@ def _declined(job: Job) -> Iterator[tuple[Trait, str]]:
     yield options.BF16_MASTERS, "weights that are rounded to bf16 after each step are further off than the limit allows"
     if not importlib.util.find_spec("peft"):
         yield traits.LORA, "PEFT is not installed"
+    elif is_moe(job):
+        yield traits.LORA, "it freezes the experts, and ZeRO needs a trainable group of them"
     if not installed_ops.get(kernel := "cpu_adam" if offloads(job) else "fused_adam"):
         yield options.OWN_KERNEL, f"DeepSpeed was installed without {kernel}, and takes minutes to compile it"
     if zero_stage(job) > 0 and replicas(job) > 1:
@@ -103,6 +105,9 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
         reducing = [options.OVERLAP] if stage == 1 else []
         pairs = product((traits.CALLED_TWICE, options.ONE_BACKWARD), (options.OWN_CHECKPOINT, options.TORCH_REENTRANT))
         yield from ([*pair, *reducing] for pair in pairs)
+    if stage == 3:
+        # LoRA's tensors are too few to fill a sub-group.
+        yield traits.LORA, options.SUB_GROUPS
     if stage in (1, 2):
         # It raises on only some ranks. `test_reads_state_of_second_group` shows it.
         yield traits.GROUPS, options.STATE_ACCESS
