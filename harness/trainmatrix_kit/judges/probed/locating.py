@@ -102,10 +102,10 @@ class Trace:
     def forward(self) -> str | None:
         agreed = None
         for key in self._calls:
+            if self._differs(key, "input"):
+                after = f"the output of {_name(agreed)} agrees, and " if agreed else ""
+                return f"it begins in the forward pass: {after}the input of {_name(key)} does not"
             if how := self._differs(key, "output"):
-                if self._differs(key, "input"):
-                    after = f"the output of {_name(agreed)} agrees, and " if agreed else ""
-                    return f"it begins in the forward pass: {after}the input of {_name(key)} does not"
                 return f"it begins in {_name(key)}: its input agrees, and its output {how}"
             agreed = key
         return None
