@@ -7,13 +7,14 @@ from pathlib import Path
 
 import earlier
 import launches
+import probing
 import scaling
 import simulation
 import stack
 
 from trainmatrix.base.errors import TrainmatrixError
 
-PARTS = ("launches", "overhead", "scaling", "stack", "simulation", "earlier")
+PARTS = ("launches", "overhead", "scaling", "stack", "simulation", "earlier", "probe")
 
 
 def main() -> int:
@@ -45,6 +46,8 @@ def main() -> int:
         if "earlier" in wanted:
             results = arguments.results.resolve()
             agreed &= earlier.same_cells(arguments.commit, arguments.patterns, arguments.rounds, scratch, results)
+        if "probe" in wanted:
+            agreed &= probing.large_model(arguments.rounds, scratch)
     return 0 if agreed else 1
 
 

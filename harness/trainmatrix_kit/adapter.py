@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from trainmatrix_kit.job import Job
-from trainmatrix_kit.workloads import Weights
+from trainmatrix_kit.workloads import Array, Weights
 
 #: The size of the dataset whose evaluation an adapter's `read` gathers. No device count divides it.
 EVALUATION_SAMPLES = 37
@@ -84,6 +84,15 @@ class Trained:
     samples: list[int] = field(default_factory=list)
     #: The loss that each "evaluate" event found. Empty on a rank that never sees the loss.
     evaluations: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One batch on its way through the model: the output of each layer, and by its place the gradient there."""
+
+    samples: list[int]
+    outputs: list[Array] = field(default_factory=list)
+    gradients: dict[int, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from trainmatrix_kit import comparison
 from trainmatrix_kit.adapter import Trained
 from trainmatrix_kit.comparison import LOSS_BOUNDS, UPDATE_BOUNDS, Deviation, compare_series, compare_updates
 from trainmatrix_kit.job import Job
+from trainmatrix_kit.judges import origin
 from trainmatrix_kit.phrases import listed, ranks
 from trainmatrix_kit.trials import Trials
 from trainmatrix_kit.workloads.reference import plain, reference
@@ -42,9 +43,8 @@ def against_reference(trials: Trials, job: Job, accounts: Sequence[Trained] | No
     series = sorted((one for one in wrong if one not in tensors), key=lambda one: one.subject)
     worst = max(tensors, key=lambda one: one.deviation.share) if tensors else series[0]
     names = list(dict.fromkeys(one.subject for one in tensors))
-    facts = []
-    if accounts is None:
-        facts.append(f"first wrong at step {_first_wrong_step(trials, job, series, bool(tensors))}")
+    first = _first_wrong_step(trials, job, series, bool(tensors)) if accounts is None else None
+    facts = [f"first wrong at step {first}"] if first else []
     facts.append(f"{len(names)} of {len(trainable)} tensors" if names else "every update is right")
     if len(trained) > 1:
         affected = {one.rank for one in wrong}
@@ -55,7 +55,15 @@ def against_reference(trials: Trials, job: Job, accounts: Sequence[Trained] | No
         lines.append(f"wrong: {listed(names)}")
     if tensors and series:
         lines.append(f"{series[0].deviation.describe(job.precision)}: {series[0].deviation.pattern}")
-    return lines + (wrong_samples(job, trained) if accounts is None else [])
+    return lines + (wrong_samples(job, trained) or _origin(trials, replace(job, steps=first)) if first else [])
+
+
+def _origin(trials: Trials, job: Job) -> list[str]:
+    trained = trials.train(job)
+    wrong = [] if _gaps(job, trained) else [one for one in _deviations(job, trained) if one.deviation.wrong]
+    numbers = [one.deviation.what.partition(" of step")[0] for one in wrong if isinstance(one.subject, int)]
+    tensors = [one.subject for one in wrong if isinstance(one.subject, str)]
+    return [origin.locate(trials, job, tensors, numbers)] if wrong else []
 
 
 def _gaps(job: Job, trained: Sequence[Trained]) -> list[str]:

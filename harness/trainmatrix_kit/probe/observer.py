@@ -37,6 +37,7 @@ _DEEPSPEED_OPTIMIZERS = {
     "deepspeed.runtime.zero.stage_1_and_2": "DeepSpeedZeroOptimizer",
     "deepspeed.runtime.zero.stage3": "DeepSpeedZeroOptimizer_Stage3",
     "deepspeed.runtime.fp16.fused_optimizer": "FP16_Optimizer",
+    "deepspeed.runtime.fp16.unfused_optimizer": "FP16_UnfusedOptimizer",
 }
 _SETTINGS = ("lr", "weight_decay", "momentum", "eps")
 # An optimizer that steps seldom, as a GAN's generator does, is awaited for this many times the steps of the others.
@@ -82,8 +83,8 @@ class Observer:
             before(sampler, "__iter__", functools.partial(self._shuffles, sampler.__name__))
 
     def _hook_deepspeed(self) -> None:
-        def clips(optimizer: Any, *_: object, **__: object) -> None:
-            self._clips(float(optimizer.loss_scale))
+        def clips(*_: object, **__: object) -> None:
+            self._clips(self._loss_scale())
 
         def hook_optimizer(name: str, module: Any) -> None:
             before(getattr(module, name), "unscale_and_clip_grads", clips)
@@ -108,14 +109,14 @@ class Observer:
 
     def _engine_starts(self, engine: Any) -> None:
         self._engines.append(engine)
-        for name in ("loss_scaler", "loss_scale_config") if self._request.loss_scale else ():
-            if hasattr(engine.optimizer, name):
-                getattr(engine.optimizer, name).cur_scale = self._request.loss_scale
+        for scaler in _scalers(engine) if self._request.loss_scale else ():
+            scaler.cur_scale = self._request.loss_scale
 
     def _loss_scale(self) -> float:
         if self._scaler:
             return float(self._scaler.get_scale())
-        return float(getattr(self._engines[-1].optimizer, "loss_scale", 1.0)) if self._engines else 1.0
+        scalers = _scalers(self._engines[-1]) if self._engines else []
+        return float(scalers[0].cur_scale) if scalers else 1.0
 
     def _around_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(backward)
@@ -139,8 +140,7 @@ class Observer:
         self._account.backward_passes += 1
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             coming.losses.append(local(loss.detach()).item() / scale)
-        gradients = [one.grad for one in self._optimized().values() if one.grad is not None][-8:]
-        kept = any(bool(local(gradient).to_dense().any()) for gradient in gradients)
+        kept = _any_gradient([one for one in self._optimized().values() if one.grad is not None][-8:])
         coming.events.append(BACKWARD_ON_GRADIENTS if kept else BACKWARD)
         coming.unclipped = {}
 
@@ -188,6 +188,9 @@ class Observer:
     def _capture(self, optimizer: Any) -> None:
         # A fused optimizer is handed the scaled gradients, and skips its own step after an overflow.
         if getattr(optimizer, "found_inf", None):
+            return
+        # DeepSpeed and torch's checkpoints step an optimizer on zeros, to make it create its state.
+        if not self._account.backward_passes and not _any_gradient(self._optimized().values()):
             return
         scale = float(getattr(optimizer, "grad_scale", None) or 1.0)
         counted = self._stepping[0] if any(engine is self._stepping[0] for engine in self._engines) else optimizer
@@ -293,9 +296,19 @@ class Observer:
         }
 
 
+def _scalers(engine: Any) -> list[Any]:
+    """What holds DeepSpeed's `cur_scale`, which differs by optimizer and release."""
+    held = [getattr(engine.optimizer, name, None) for name in ("loss_scaler", "loss_scale_config")]
+    return [one for one in (*held, engine.optimizer) if hasattr(one, "cur_scale")][:1]
+
+
 def _is_wrapper(optimizer: Optimizer) -> bool:
     """Those of Accelerate, Lightning and ZeroRedundancyOptimizer step another optimizer, or do not step at all."""
     return any(isinstance(value, Optimizer) for value in vars(optimizer).values())
+
+
+def _any_gradient(tensors: Iterable[torch.Tensor]) -> bool:
+    return any(bool(local(tensor.grad).to_dense().any()) for tensor in tensors if tensor.grad is not None)
 
 
 def _gradients(shards: Iterable[Shard], scale: float = 1.0) -> dict[str, Piece]:

@@ -27,6 +27,8 @@ IGNORE = -100
 #: The layers of each attention that get a LoRA adapter.
 LORA_TARGETS = ("query", "value")
 #: Samples are drawn in chunks of this many, so that a sample does not depend on the size of its dataset.
+# Unscaled, the gradients of activations would underflow.
+_SCALES = {"fp16": 1024.0}
 _CHUNK = 256
 
 
@@ -199,6 +201,21 @@ class Workload:
 
         `weights` includes the buffers.
         """
+        return self._backpropagate(weights, tokens, labels, precision, loss_scale)[:2]
+
+    def passage(
+        self, weights: Weights, tokens: Array, labels: Array, precision: str
+    ) -> tuple[list[Array], list[Array]]:
+        """The outputs of the embedding, of each half of each block and of the head, and the gradients there."""
+        outputs, gradients = self._backpropagate(weights, tokens, labels, precision, _SCALES.get(precision, 1.0))[2:]
+        # The head has a norm, perhaps a gain, and a linear layer.
+        end = len(outputs) - 2 - self.buffers
+        places = [*range(end - 2 * len(self.block_order) - 1, end), -1]
+        return [outputs[at] for at in places], [gradients[at] / _SCALES.get(precision, 1.0) for at in places]
+
+    def _backpropagate(
+        self, weights: Weights, tokens: Array, labels: Array, precision: str, loss_scale: float
+    ) -> tuple[float, Weights, list[Array], list[Array]]:
         arithmetic, aliases = ARITHMETIC[precision], self.aliases
         untied = weights | {alias: weights[name] for alias, name in aliases.items()}
         layers = Layers(untied, arithmetic, heads=self.heads, norm_epsilon=self.norm_epsilon)
@@ -214,20 +231,23 @@ class Workload:
             forward.append(partial(layers.scale, "head.gain"))
         forward.append(partial(layers.linear, "head.out"))
 
-        x, backward = tokens, []
+        x, backward, outputs, flowing = tokens, [], [], []
         for layer in forward:
             x, step = layer(x)
             backward.append(step)
+            outputs.append(x)
         loss, gradient = layers.cross_entropy(x, labels, labels != IGNORE, loss_scale)
         for step in reversed(backward):
+            flowing.append(gradient)
             gradient = step(gradient)
 
         gradients = layers.gradients
         for alias, name in aliases.items():
             gradients[name] = gradients[name] + gradients.pop(alias)
-        return loss, {
+        trainable = {
             name: arithmetic.store(value) / loss_scale for name, value in gradients.items() if name not in self.frozen
         }
+        return loss, trainable, outputs, flowing[::-1]
 
 
 @cache

@@ -36,7 +36,9 @@ def not_finite(own: Training) -> list[str]:
     masks = {name for name, whole in own.weights[0].items() if math.isinf(whole.norm)}
     for step in range(own.steps):
         for what, tensors in (("the gradient of", own.gradients[step]), ("the weight", own.weights[step + 1])):
-            if names := [name for name, whole in tensors.items() if name not in masks and not math.isfinite(whole.norm)]:
+            if names := [
+                name for name, whole in tensors.items() if name not in masks and not math.isfinite(whole.norm)
+            ]:
                 return [f"in step {step + 1}, {what} {listed(names)} is not finite"]
     return []
 

@@ -14,7 +14,7 @@ from trainmatrix_kit.workloads import Array
 
 #: Floor and ceiling for one tensor's gradient, and for the norm of the whole gradient.
 TENSOR_BOUNDS = {"fp32": (1e-4, 2e-2), "tf32": (5e-3, 0.2), "fp16": (5e-3, 0.2), "bf16": (4e-2, 0.4)}
-NORM_BOUNDS = {"fp32": (1e-4, 1e-2), "tf32": (4e-3, 4e-2), "fp16": (4e-3, 4e-2), "bf16": (2e-2, 0.1)}
+NORM_BOUNDS = {"fp32": (1e-4, 1e-2), "tf32": (4e-3, 0.1), "fp16": (4e-3, 0.1), "bf16": (2e-2, 0.2)}
 #: The floor for a step's update of all tensors together.
 UPDATE_FLOORS = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 5e-2}
 # What is noisier than its ceiling divided by this is set aside, since a healthy run could fail.
@@ -65,9 +65,14 @@ class Comparison:
         return np.array([tensors.get(name, ZERO).sketch for name in self.names])
 
     def noise(self, step: int) -> float:
-        """The plain run's error in the whole gradient."""
-        expected = self.stacked(self.reference.unclipped[step])
-        return _relative(length(self.stacked(self.plain.unclipped[step]) - expected), length(expected))
+        """The plain run's error in the whole gradient, relative to no less than that of a usual step."""
+        sizes = [_norm(gradients) for gradients in self.reference.unclipped]
+        return _relative(
+            self._distance(self.plain.unclipped[step], self.reference.unclipped[step]), max(sizes[step], median(sizes))
+        )
+
+    def _distance(self, one: Mapping[str, Whole], other: Mapping[str, Whole]) -> float:
+        return length(self.stacked(one) - self.stacked(other))
 
     def _is_chaotic(self, step: int) -> bool:
         return not self.noise(step) * _LEAST_HEADROOM <= TENSOR_BOUNDS[self.precision][1]
@@ -77,7 +82,7 @@ class Comparison:
     ) -> list[dict[str, Allowance]]:
         floor, ceiling = TENSOR_BOUNDS[self.precision]
         elements = sum(map(self.reference.size, self.names))
-        # A tensor of few elements may have next to no gradient in one step, by chance.
+        # In one step the samples' gradients may nearly cancel by chance, while their rounding errors do not.
         usual = {name: median(step.get(name, ZERO).norm for step in reference) for name in self.names}
         sizes, errors = [], []
         for expected, rounded in zip(reference[: self.steps], plain, strict=False):
@@ -85,7 +90,7 @@ class Comparison:
             size, error = {}, {}
             for name in self.names:
                 whole, count = expected.get(name, ZERO), self.reference.size(name)
-                size[name] = max(whole.norm, length(whole.sketch), least * math.sqrt(count), usual[name] * (count < 64))
+                size[name] = max(whole.norm, length(whole.sketch), least * math.sqrt(count), usual[name])
                 error[name] = _relative(length(rounded.get(name, ZERO).sketch - whole.sketch), size[name])
             sizes.append(size)
             errors.append(error)
@@ -120,8 +125,8 @@ class Comparison:
             # Noise changes a norm far less than a direction, so a wrong scale shows here first.
             errors = [_size_error(_norm(rounded[one]), _norm(expected[one])) for one in range(step + 1)]
             floor, ceiling = NORM_BOUNDS[self.precision]
-            limit = min(max(HEADROOM * max(errors), self.noise(step), floor), ceiling)
-            if max(errors) * _LEAST_HEADROOM <= ceiling:
+            direction = _relative(self._distance(rounded[step], expected[step]), _norm(expected[step]))
+            if (limit := max(HEADROOM * max(errors), 2 * direction, floor)) <= ceiling:
                 error = _size_error(_norm(seen[step]), _norm(expected[step]))
                 deviation = Deviation(what=f"gradient norm {when}", error=error, limit=limit, plain=max(errors))
                 yield Finding(step=step, stage=stage, tensor=None, deviation=deviation)
