@@ -140,6 +140,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def scripts(session: nox.Session) -> None:
+    """`trainmatrix check` on every mistake of the catalogue, and on the healthy scripts with several seeds."""
+    install(session, "test")
+    session.run("python", "harness/tests/script_trial.py", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, import-linter on the layers, and mypy on the source."""
     install(session, "lint")

@@ -7,7 +7,7 @@ import pytest
 from support.records import cell, matrix, record
 from trainmatrix.reports import html as page_writer
 from trainmatrix.reports import write_reports
-from trainmatrix.results.record import Check, Losses, Outcome, StackRecord, SuiteStack
+from trainmatrix.results.record import Check, Losses, Measure, Outcome, Profile, StackRecord, SuiteStack
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs Playwright")
 expect = playwright.expect
@@ -186,3 +186,11 @@ def test_search_takes_patterns_with_further_axes(visit, search, count):
     expect(page.locator(".cell:visible")).to_have_count(count)
     page.locator(".cell:visible").first.click()
     expect(page.get_by_role("heading", name="+attention=")).to_be_visible()
+
+
+def test_a_scripts_errors_are_plotted_by_step_and_by_module(visit, run):
+    points = [Measure(what=name, error=error, limit=1e-3, plain=1e-5) for name, error in (("a", 0), ("b", None))]
+    run.cells[4].checks[0].profile = Profile(steps=points[:1], modules=points, step=1)
+    page = visit(run, f"#cell={BROKEN}")
+    expect(page.locator(".series-plot")).to_have_count(2)
+    expect(page.locator(".series-plot").last.locator("circle.past")).to_have_text("b: not finite, limit 1.0e-3")

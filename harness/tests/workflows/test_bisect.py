@@ -172,3 +172,14 @@ def test_a_page_that_is_absent_prints_no_token(index, tmp_path):
     env = {"UV_NO_INDEX": "1", "UV_FIND_LINKS": f"{index}/absent/?token=hunter2", "HOME": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True)
     assert done.stderr == ""
+
+
+def test_a_release_whose_numbers_drift_is_bad(bisect, project):
+    tracking = "import tiny_sum\ndef test_sum(cell): cell.track('sum', tiny_sum.SUM, tolerance=0.1)"
+    (project / "sums/test_it.py").write_text(tracking)
+    try:
+        ended = bisect("1.1", "1.4")
+    finally:
+        (project / "sums/test_it.py").write_text(TEST)
+    assert (ended.code, "first bad release: Tiny_Sum 1.3" in ended.output) == (0, True), ended.output
+    assert "against 1.1, sum went from 4 to 5" in ended.output

@@ -66,6 +66,8 @@ def _print_answer(
 
     good, bad = results[boundary.last_good].record, results[boundary.first_bad].record
     print_failures(bad, console)
+    if not bad.exit_code():
+        say(console, f"\n{results[boundary.first_bad].why}")
     # A release may bring other versions of its dependencies, and one of those may be the cause.
     print_differences([each for each in differences(good, bad) if each.package], console)
     say(console, f"\nlast good release: {package} {boundary.last_good}")

@@ -1,7 +1,7 @@
 """Finding the first release of a package that breaks some cells."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -12,7 +12,8 @@ from trainmatrix.base.errors import MachineryError, UsageError
 from trainmatrix.base.text import first_line, first_lines, some
 from trainmatrix.config.settings import Settings
 from trainmatrix.planning.plan import Build, Plan
-from trainmatrix.results.record import WENT_WRONG, Outcome, Record
+from trainmatrix.results.drift import Drift, drifts
+from trainmatrix.results.record import WENT_WRONG, CellResult, Outcome, Record
 
 # A release is bad even if a known-issue rule explains its failure.
 _BROKEN = WENT_WRONG | {Outcome.KNOWN_ISSUE}
@@ -116,10 +117,13 @@ class Bisection:
     plan: Plan
     execute: Callable[[Version, Settings, Plan], Record]
     report: Callable[[ReleaseResult], None]
+    # The cells at the good end. A release from whose numbers they have drifted is bad too.
+    _baseline: dict[str, CellResult] = field(default_factory=dict, init=False)
 
     def run(self) -> tuple[Boundary, dict[Version, ReleaseResult]]:
         """Checks both ends, then searches with only the cells that pass at one and break at the other."""
         good = self._end(self.question.good, Judgement.GOOD)
+        self._baseline = {cell.id: cell for cell in good.record.cells}
         bad = self._end(self.question.bad, Judgement.BAD)
         results = {good.release: good, bad.release: bad}
 
@@ -139,6 +143,7 @@ class Bisection:
             raise UsageError(f"--{expected} names {named}, which is {result.judgement}: {result.why}")
         informative = {Outcome.PASSED} if expected == Judgement.GOOD else _BROKEN
         kept = {cell.id for cell in result.record.cells if cell.outcome in informative}
+        kept |= {name for name, drift in self._drifts(result.record) if drift.comparable}
         self.plan = self.plan.only(lambda planned: planned.id in kept)
         return result
 
@@ -154,9 +159,17 @@ class Bisection:
             raise MachineryError(record.stopped_by)
         self._require_installed(release, record)
         judgement, why = _judge(record, WENT_WRONG if excuse_known else _BROKEN, every_cell)
+        if judgement == Judgement.GOOD and (moved := self._drifts(record)):
+            name, drift = max(moved, key=lambda found: found[1].comparable)
+            judgement = Judgement.BAD if drift.comparable else Judgement.UNTESTABLE
+            why = f"{name}: against {self.question.good}, {drift.detail}"
         result = ReleaseResult(release=release, judgement=judgement, why=why, record=record)
         self.report(result)
         return result
+
+    def _drifts(self, record: Record) -> list[tuple[str, Drift]]:
+        known = [cell for cell in record.cells if cell.id in self._baseline]
+        return [(cell.id, drift) for cell in known for drift in drifts(self._baseline[cell.id], cell)]
 
     def _require_installed(self, release: Version, record: Record) -> None:
         for suite, stack in record.stack.suites.items():

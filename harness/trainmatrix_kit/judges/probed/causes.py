@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from statistics import median
 
 from trainmatrix_kit.judges.probed import alone, samples, settings
-from trainmatrix_kit.judges.probed.gradients import AFTER_CLIPPING, UPDATE, Comparison, Finding
+from trainmatrix_kit.judges.probed.gradients import AFTER_CLIPPING, BEFORE_CLIPPING, UPDATE, Comparison, Finding
 from trainmatrix_kit.judges.probed.locating import SAMPLE_TOLERANCE, Trace
 from trainmatrix_kit.judges.probed.training import Training, length, projection, times
 from trainmatrix_kit.phrases import listed
 
 # A framework may cast the first weights.
 _START_TOLERANCE = {"fp32": 1e-6, "tf32": 1e-6, "fp16": 2e-3, "bf16": 1e-2}
+# Below this noise, a factor between two gradients is exact enough to tell its cause.
+_CLEAR = 0.02
 
 
 def other_model(own: Training, reference: Training) -> list[str]:
@@ -67,7 +69,8 @@ def explain(compared: Comparison) -> list[str]:
     if not compared.wrong:
         return []
     first = compared.wrong[0]
-    wrong = [one for one in compared.wrong if (one.step, one.stage) == (first.step, first.stage)]
+    shown = _clearest(compared)
+    wrong = [one for one in compared.wrong if (one.step, one.stage) == (shown.step, shown.stage)]
     tensors = [one for one in wrong if one.tensor]
     worst = max(tensors or wrong, key=lambda one: one.deviation.share).deviation.describe(compared.precision)
     if first.stage == UPDATE:
@@ -77,6 +80,16 @@ def explain(compared: Comparison) -> list[str]:
     count += f": {listed(names)}" if 0 < len(names) < len(compared.names) else ""
     causes = list(_of_clipping(compared, first) if first.stage == AFTER_CLIPPING else _of_gradient(compared, wrong))
     return [*causes, worst, count]
+
+
+def _clearest(compared: Comparison) -> Finding:
+    """The first wrong finding, unless noise blurs its factor and a later step shows one more clearly."""
+    first = compared.wrong[0]
+    if first.stage != BEFORE_CLIPPING or compared.blur(first.step) < _CLEAR:
+        return first
+    steps = {one.step: one for one in reversed(compared.wrong) if one.stage == BEFORE_CLIPPING}
+    scaled = [one for one in steps.values() if _ratio(compared, one)]
+    return min(scaled, key=lambda one: compared.blur(one.step)) if first.step in [one.step for one in scaled] else first
 
 
 def _ratio(compared: Comparison, finding: Finding, names: list[str] | None = None) -> float | None:

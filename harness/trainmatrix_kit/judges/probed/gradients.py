@@ -71,6 +71,11 @@ class Comparison:
             self._distance(self.plain.unclipped[step], self.reference.unclipped[step]), max(sizes[step], median(sizes))
         )
 
+    def blur(self, step: int) -> float:
+        """The same, relative to this step's own gradient."""
+        expected = self.reference.unclipped[step]
+        return _relative(self._distance(self.plain.unclipped[step], expected), _norm(expected))
+
     def _distance(self, one: Mapping[str, Whole], other: Mapping[str, Whole]) -> float:
         return length(self.stacked(one) - self.stacked(other))
 
@@ -125,8 +130,7 @@ class Comparison:
             # Noise changes a norm far less than a direction, so a wrong scale shows here first.
             errors = [_size_error(_norm(rounded[one]), _norm(expected[one])) for one in range(step + 1)]
             floor, ceiling = NORM_BOUNDS[self.precision]
-            direction = _relative(self._distance(rounded[step], expected[step]), _norm(expected[step]))
-            if (limit := max(HEADROOM * max(errors), 2 * direction, floor)) <= ceiling:
+            if (limit := max(HEADROOM * max(errors), 2 * self.blur(step), floor)) <= ceiling:
                 error = _size_error(_norm(seen[step]), _norm(expected[step]))
                 deviation = Deviation(what=f"gradient norm {when}", error=error, limit=limit, plain=max(errors))
                 yield Finding(step=step, stage=stage, tensor=None, deviation=deviation)
