@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from trainmatrix.base.errors import UsageError
-from trainmatrix.config.settings import Stack, load_settings
+from trainmatrix.config.settings import load_settings
+from trainmatrix.config.stacks import Stack
 from trainmatrix.config.suites import Suite
 from trainmatrix.planning.plan import Build, Plan, PlannedCell
 from trainmatrix.results.junit import read_checks

@@ -6,7 +6,7 @@ import typer
 
 from trainmatrix.base.errors import UsageError
 from trainmatrix.cli.app import app
-from trainmatrix.config.settings import OPTIONS, Settings, load_settings
+from trainmatrix.config.settings import OPTIONS, WITHOUT_VARIABLE, Settings, load_settings
 
 
 @pytest.fixture(autouse=True)
@@ -68,19 +68,32 @@ def test_a_bad_variable_or_key_is_named(monkeypatch):
 
 def test_every_setting_has_a_variable_a_key_and_a_flag_of_run(monkeypatch):
     given = dict.fromkeys(["quick", "isolate", "strict", "thorough"], "yes") | {"runtime": "venv", "accelerator": "cpu"}
-    given |= {"shard": "1/2", "env": "A=1"}
-    values = {key: given.get(key, "7") for key, _ in OPTIONS.values()}
-    Path("trainmatrix.toml").write_text("".join(f"{key} = '{value}'\n" for key, value in values.items()))
+    given |= {"shard": "1/2", "env": "A=1", "versions": "torch=7"}
+    values = {key: given.get(key, "7") for key, _ in OPTIONS.values() if key != "stack"}
+    Path("trainmatrix.toml").write_text("".join(f"{key} = '{value}'\n" for key, value in values.items()) + "[stack.a]")
     from_file = load_settings()
     assert [name for name in OPTIONS if getattr(from_file, name) == getattr(Settings(), name)] == []
     assert load_settings(inherited=from_file.model_dump(mode="json", by_alias=True)) == from_file
     Path("trainmatrix.toml").unlink()
     for key, value in values.items():
         monkeypatch.setenv(f"TRAINMATRIX_{key.upper()}", value)
-    assert load_settings() == from_file
-    assert set(OPTIONS) <= {parameter.name for parameter in typer.main.get_command(app).commands["run"].params}
+    assert load_settings() == from_file.replace(**{key: getattr(Settings(), key) for key in WITHOUT_VARIABLE})
+    assert set(OPTIONS) - {"stack"} <= {
+        parameter.name for parameter in typer.main.get_command(app).commands["run"].params
+    }
 
 
 def test_a_variable_in_small_letters_is_not_ours(monkeypatch):
     monkeypatch.setenv("trainmatrix_quick", "1")
     assert not load_settings().quick
+
+
+def test_stacks_come_from_tables_or_from_versions():
+    Path("trainmatrix.toml").write_text('with = "a==1"\n[stack.old]\n[stack.new]\nwith = "a==2"\nenv.B = 1')
+    stacks = [(one.name, one.overrides, one.env) for one in load_settings().stacks]
+    assert stacks == [("old", ("a==1",), {}), ("new", ("a==1", "a==2"), {"B": "1"})]
+    stacks = [(one.name, one.overrides[-1]) for one in load_settings({"versions": "b=1.0+cpu,latest"}).stacks]
+    assert stacks == [("b-1.0-cpu", "b==1.0+cpu"), ("b-latest", "b")]
+    Path("trainmatrix.toml").write_text("[stack.old]\nwiht = 1")
+    with pytest.raises(UsageError, match=r"stack\.old\.wiht is no key of a stack. Did you mean 'with'"):
+        load_settings()

@@ -8,7 +8,8 @@ from lxml import etree
 
 from support.packages import write_wheel
 from support.runs import Project, matrix
-from trainmatrix.config.settings import Settings, Stack
+from trainmatrix.config.settings import Settings
+from trainmatrix.config.stacks import Stack
 from trainmatrix.planning.plan import plan_here
 from trainmatrix.workflows.run import execute
 

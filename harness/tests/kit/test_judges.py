@@ -67,7 +67,8 @@ def test_the_message_names_the_tensor_step_rank_and_pattern():
     def corrupt(job, accounts):
         return [accounts[0], scaled(accounts[1], job, 0.5 if job.steps >= 2 else 1, ["blocks.1.mlp.up.bias"])]
 
-    first, second = judged(corrupt).splitlines()
+    first, second, where = judged(corrupt).splitlines()
+    assert where == "it begins at blocks.1.mlp.up, the last layer with a wrong tensor"
     assert first.startswith("update of blocks.1.mlp.up.bias is off by 5.0e-1 (limit ")
     assert second == "first wrong at step 2; 1 of 32 tensors; on rank 1; its update is 0.50 times the reference's"
 

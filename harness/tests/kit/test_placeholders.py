@@ -15,7 +15,7 @@ CELL = {"suite": "train", "strategy": "zero2", "precision": "bf16", "devices": "
         (["{zero2:--deepspeed", "ds.json}", "x"], ["--deepspeed", "ds.json", "x"]),
         (["{bf16:--batch {8/devices} --out {scratch}}"], ["--batch", "2", "--out", "/a b"]),
         (["{fp32:no}{bfloat16:bf16}", "{fp16:--batch {6/devices}}"], ["bf16"]),
-        (["{4:--four}", "{2:--two}", "", "{bf16:--name 'a b'}"], ["--four", "", "--name", "a b"]),
+        (["{4:--four}", "{16:--two}", "", "{bf16:--name 'a b'}"], ["--four", "", "--name", "a b"]),
         (
             ['{"a": {"b": {devices}}}', "{}", "${model.size}", "{{epoch}}"],
             ['{"a": {"b": 4}}', "{}", "${model.size}", "{epoch}"],

@@ -1,12 +1,14 @@
 """Keeping secrets out of everything that a run writes or prints."""
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from trainmatrix.base.errors import TrainmatrixError
 from trainmatrix_kit.wire.masking import MASK, Masker, is_secret, mask_urls
 
-__all__ = ["MASK", "Masker", "is_secret", "mask_urls", "masking_errors"]
+__all__ = ["MASK", "Masker", "is_secret", "mask_urls", "masking_errors", "secret_arguments"]
 
 
 @contextlib.contextmanager
@@ -17,3 +19,12 @@ def masking_errors(masker: Masker) -> Iterator[None]:
     except TrainmatrixError as error:
         error.args = (masker.text(str(error)),)
         raise
+
+
+def secret_arguments(words: Sequence[str]) -> dict[str, str]:
+    """The values of a script's options such as --hub-token, as variables of those names would hold them."""
+    flat = [part for word in words for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    found = (
+        (re.fullmatch(r"-+([\w-]*(token|secret|password|key))", flag, re.I), value) for flag, value in pairwise(flat)
+    )
+    return {flag[1]: value for flag, value in found if flag and len(value) >= 12 and not value.startswith("-")}

@@ -11,19 +11,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, ValidationError
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from trainmatrix.base.errors import UsageError
-from trainmatrix.base.secrets import Masker
+from trainmatrix.base.secrets import Masker, secret_arguments
 from trainmatrix.config.rules import ACCELERATORS
+from trainmatrix.config.stacks import Env, Overrides, Stack, Stacks, Versions, stacks_of
 from trainmatrix.config.suites import MAX_DEVICES, MAX_STEPS, Suite, command_words
 from trainmatrix.config.tables import (
     BadKeyError,
@@ -35,7 +35,6 @@ from trainmatrix.config.tables import (
     UnknownKeyError,
     as_list,
     as_text,
-    as_variables,
     must,
     one_of,
     read_toml,
@@ -45,6 +44,10 @@ from trainmatrix.config.tables import (
 
 RUNTIMES = ("auto", "docker", "venv", "current", "path")
 MAX_SHARDS = 10_000
+
+# The variables of these axes tell a cell which one it is, and tables fit into no variable.
+_AXES = ("devices", "precision", "strategy")
+WITHOUT_VARIABLE = (*_AXES, "stack")
 
 _PREFIX = "TRAINMATRIX_"
 _WHAT, _SCRIPT, _WHERE, _HOW = "What to run", "Your own script", "What to run it on", "How to run it"
@@ -75,31 +78,6 @@ class Option:
         return re.split("[ /]", self.usage)[0] if self.usage.startswith("-") else "A pattern"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stack:
-    """One choice of packages for the suites. If it has a name, that is its cells' value of the `stack` axis."""
-
-    name: str = ""
-    overrides: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-
-
-def _overrides(given: object) -> tuple[str, ...]:
-    """A repeated override keeps its last position, since the last override of a package wins."""
-    return tuple(reversed(dict.fromkeys(map(as_text, reversed(as_list(given))))))
-
-
-def _env(given: object) -> dict[str, str]:
-    if isinstance(given, Mapping):
-        return as_variables(given)
-    pairs = [str(item).partition("=") for item in as_list(given)]
-    for number, (_, equals, _) in enumerate(pairs, 1):
-        if not equals:
-            # The text is not repeated, since it may be a secret that lost its name.
-            raise ValueError(f"takes NAME=VALUE, but its value number {number} has no '='.")
-    return as_variables({name: value for name, _, value in pairs})
-
-
 @cache
 def _keyword(keyword: str) -> str:
     """Has pytest check the expression now, so that a mistyped one does not crash every cell after the builds."""
@@ -123,22 +101,13 @@ def _shard(given: object) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _commas(given: object) -> list[Any]:
-    return [part for item in as_list(given) for part in (item.split(",") if isinstance(item, str) else [item])]
-
-
 def _joined(words: Sequence[str]) -> str:
     """For a string that is itself put in single quotes, so it quotes no more than it must."""
     return " ".join(word if re.fullmatch(r"[^\s'\"\\]+", word) else shlex.quote(word) for word in words)
 
 
-def secret_arguments(words: Sequence[str]) -> dict[str, str]:
-    """The values of a script's options such as --hub-token, as variables of those names would hold them."""
-    flat = [part for word in words for part in (word.split("=", 1) if word.startswith("-") else [word])]
-    found = (
-        (re.fullmatch(r"-+([\w-]*(token|secret|password|key))", flag, re.I), value) for flag, value in pairwise(flat)
-    )
-    return {flag[1]: value for flag, value in found if flag and len(value) >= 12 and not value.startswith("-")}
+def _commas(given: object) -> list[Any]:
+    return [part for item in as_list(given) for part in (item.split(",") if isinstance(item, str) else [item])]
 
 
 _Path = Annotated[Path, BeforeValidator(lambda given: os.path.expanduser(as_text(given)))]
@@ -147,35 +116,10 @@ _Cuda = Annotated[
     Text, must(re.compile(r"\d+(\.\d+){0,2}").fullmatch, "must be a version such as 12.8 or 13.0.2, not {!r}.")
 ]
 _Keyword = Annotated[Text, AfterValidator(_keyword)]
-_Overrides = Annotated[tuple[str, ...], BeforeValidator(_overrides), Field(alias="with")]
-_Env = Annotated[dict[str, str], BeforeValidator(_env)]
 _Accelerator = Annotated[str, one_of(("auto", *ACCELERATORS))]
 _Script = Annotated[tuple[str, ...], BeforeValidator(command_words)]
 _Counts = Annotated[Several[Annotated[int, whole(1, MAX_DEVICES)]], BeforeValidator(_commas)]
 _Names = Annotated[Several[Text], BeforeValidator(_commas)]
-_Versions = Annotated[
-    Text,
-    must(
-        re.compile(r"[\w.-]+=(latest|\d[\w.+!-]*)(,(latest|\d[\w.+!-]*))*").fullmatch,
-        "must be a package and its versions, such as torch=2.15.0,2.16.0; not {!r}.",
-    ),
-]
-
-
-class StackTable(Table):
-    overrides: _Overrides = ()
-    env: _Env = {}
-
-
-def _stack_names(tables: object) -> object:
-    if not isinstance(tables, Mapping):
-        raise ValueError("must be tables: [stack.NAME], then its `with` and `env`.")
-    if bad := [name for name in tables if not re.fullmatch(r"\w[\w.-]{0,59}", name, re.ASCII)]:
-        raise ValueError(f"has {bad[0]!r}. A stack's name has up to 60 letters, digits, dots, - and _.")
-    return tables
-
-
-_Stacks = Annotated[dict[str, StackTable], BeforeValidator(_stack_names)]
 # For an option that bears on the cells' results.
 _Decisive = partial(Option, repeated=True, fixed=True)
 
@@ -242,20 +186,20 @@ class Settings(Table):
         ),
     ] = "auto"
     overrides: Annotated[
-        _Overrides,
+        Overrides,
         _Decisive(
             "--with REQUIREMENT", "Override or add a package: a version, wheel, folder or git URL.", _WHERE, _BUILD
         ),
     ] = ()
     versions: Annotated[
-        _Versions | None,
+        Versions | None,
         _Decisive("--versions PACKAGE=V1,V2", "One stack for each version. The first is the baseline.", _WHERE, _RUN),
     ] = None
     stack: Annotated[
-        _Stacks, Option("stack", "Named stacks, which only a settings file gives.", None, "", fixed=True)
+        Stacks, Option("stack", "Named stacks, which only a settings file gives.", None, "", fixed=True)
     ] = {}
     env: Annotated[
-        _Env, _Decisive("--env NAME=VALUE", "Set in every cell, and in its worker before any import.", _WHERE, _SHELL)
+        Env, _Decisive("--env NAME=VALUE", "Set in every cell, and in its worker before any import.", _WHERE, _SHELL)
     ] = {}
     base_image: Annotated[Text | None, _Decisive("--base-image IMAGE", "The image to build on.", _WHERE, _DOCTOR)] = (
         None
@@ -304,18 +248,7 @@ class Settings(Table):
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
-        """The first is the baseline. --with and --env hold for all, unless a stack says otherwise."""
-        named = [(name, table.overrides, table.env) for name, table in self.stack.items()]
-        if self.versions:
-            package, _, versions = self.versions.partition("=")
-            wanted = {
-                version: package if version == "latest" else f"{package}=={version}" for version in versions.split(",")
-            }
-            named = [(f"{package}-{version}".replace("+", "-"), (text,), {}) for version, text in wanted.items()]
-        return tuple(
-            Stack(name=name, overrides=_overrides([*self.overrides, *overrides]), env=self.env | env)
-            for name, overrides, env in named or [("", (), {})]
-        )
+        return stacks_of(Stack(overrides=self.overrides, env=self.env), self.stack, self.versions)
 
     @property
     def site(self) -> str:
@@ -370,7 +303,8 @@ class _Environment(EnvSettingsSource):
 
     def prepare_field_value(self, field_name: str, field: FieldInfo, value: Any, value_is_complex: bool) -> Any:
         key, option = OPTIONS[field_name]
-        if f"{_PREFIX}{key.upper()}" not in os.environ:  # pydantic-settings would take any letter case
+        # pydantic-settings would take any letter case.
+        if f"{_PREFIX}{key.upper()}" not in os.environ or key in WITHOUT_VARIABLE:
             return None
         if not value or not isinstance(field.default, tuple | dict):
             return value
@@ -414,11 +348,12 @@ def load_settings(flags: Mapping[str, Any] | None = None, inherited: Mapping[str
         if "script" in given:
             raise UsageError("--script takes the place of --suites. Give one of them.")
         del chosen["script"]
-    if not chosen.get("script") and (stray := [axis for axis in ("devices", "precision", "strategy") if axis in given]):
+    if not chosen.get("script") and (stray := [axis for axis in _AXES if axis in given]):
         raise UsageError(
             f"--{stray[0]} is for a script. A suite's cells are chosen with a pattern, such as '*/ddp/bf16/2'."
         )
-    return Settings.model_construct(None, **chosen | {"env": env})
+    kept = {key: value for key, value in chosen.items() if "script" in chosen or key not in _AXES}
+    return Settings.model_construct(None, **kept | {"env": env})
 
 
 def _file(folder: Path) -> tuple[dict[str, Any], str]:

@@ -8,7 +8,8 @@ from typing import Literal
 from trainmatrix.base.errors import UsageError
 from trainmatrix.config.rules import Rule
 from trainmatrix.config.scripts import suites_of
-from trainmatrix.config.settings import Settings, Stack
+from trainmatrix.config.settings import Settings
+from trainmatrix.config.stacks import Stack
 from trainmatrix.config.suites import MAX_CELLS, Suite
 from trainmatrix.planning.cuda import card_problem, cuda_release, least_capability, remedy
 from trainmatrix.planning.hardware import Hardware, detect

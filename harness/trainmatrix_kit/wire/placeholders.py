@@ -46,7 +46,8 @@ class _Filler:
     def _one(self, inside: str, active: bool) -> list[str]:
         condition, colon, words = inside.partition(":")
         if colon:
-            wanted = condition.lower() if condition.lower() in self._known else precision_name(condition)
+            is_plain = condition.lower() in self._known or condition.isdecimal()
+            wanted = condition.lower() if is_plain else precision_name(condition)
             if wanted not in self._known and not wanted.isdecimal():
                 raise ValueError(
                     f"{{{inside}}} asks for {condition!r}, which no axis has. {_near(condition, self._known)}"
