@@ -10,6 +10,7 @@ from typing import Any
 from figures import spread
 
 from trainmatrix.base.errors import MachineryError
+from trainmatrix.runtimes.interpreter import LocalEnvironment
 from trainmatrix.runtimes.venv import VenvRuntime
 from trainmatrix.stacks.needs import Needs, RuntimeOptions
 from trainmatrix_kit.ports import reserve_ports
@@ -23,7 +24,9 @@ _MOST = 1.5
 def large_model(rounds: int, scratch: Path) -> bool:
     """Returns whether time and memory stayed within 1.5 times."""
     runtime = VenvRuntime(RuntimeOptions(run="bench", accelerator="cpu"))
-    python = runtime.prepare(Needs(suite="torch", directory=scratch, image="torch"), lambda _: None).python
+    environment = runtime.prepare(Needs(suite="torch", directory=scratch, image="torch"), lambda _: None)
+    assert isinstance(environment, LocalEnvironment)
+    python = environment.python
     env = os.environ | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 

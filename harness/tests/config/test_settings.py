@@ -95,5 +95,5 @@ def test_stacks_come_from_tables_or_from_versions():
     stacks = [(one.name, one.overrides[-1]) for one in load_settings({"versions": "b=1.0+cpu,latest"}).stacks]
     assert stacks == [("b-1.0-cpu", "b==1.0+cpu"), ("b-latest", "b")]
     Path("trainmatrix.toml").write_text("[stack.old]\nwiht = 1")
-    with pytest.raises(UsageError, match=r"stack\.old\.wiht is no key of a stack. Did you mean 'with'"):
+    with pytest.raises(UsageError, match=r"stack\.old\.wiht is no key of a stack. Did you mean with"):
         load_settings()

@@ -18,7 +18,15 @@ from trainmatrix.results.record import (
     Tracked,
 )
 from trainmatrix_kit.wire.names import check_matches
-from trainmatrix_kit.wire.protocol import INCONCLUSIVE, NOT_TRIED, SESSION_TEARDOWN, TEARDOWN, UNFINISHED, RankReport
+from trainmatrix_kit.wire.protocol import (
+    INCONCLUSIVE,
+    NOT_TRIED,
+    OF_ALL_RANKS,
+    SESSION_TEARDOWN,
+    TEARDOWN,
+    UNFINISHED,
+    RankReport,
+)
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -36,7 +44,7 @@ def merge_ranks(name: str, reports: Sequence[RankReport], ranks: int) -> Check:
         message=message,
         seconds=max((one["seconds"] for one in reports), default=0.0),
         details=_details(leading, ranks),
-        ranks=blamed,
+        ranks=[] if any(one["notes"].get(OF_ALL_RANKS) for one in reports) else blamed,
         measure=max(measures, key=_share_of_limit, default=None),
         losses=next(filter(None, (_valid(Losses, one["notes"].get("losses")) for one in leading)), None),
         evidence=_evidence(reports),

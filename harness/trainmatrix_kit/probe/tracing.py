@@ -50,6 +50,7 @@ class Tracer:
         self.compiled: dict[str, bool] = {}
         self._mantissa = mantissa
         self._prepared: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._kinds: set[tuple[torch.dtype, torch.device]] = set()
         self._first_layer: nn.Module | None = None
         self._batches: list[tuple[Batch, list[_OpenCall]]] = []
         register = global_hooks.register_module_forward_hook
@@ -62,6 +63,7 @@ class Tracer:
     def take_batches(self, names: Mapping[int, str]) -> list[Batch]:
         """The batches since the last call. `names` has the modules by their ids."""
         taken, self._batches, self._first_layer = self._batches, [], None
+        self._kinds.clear()
         for batch, calls in taken:
             for call in (call for call in calls if id(call.module) in names):
                 rows = {role: Rows(shape, values.tolist()) for role, (shape, values) in call.sketches.items()}
@@ -95,7 +97,10 @@ class Tracer:
         if not torch.is_grad_enabled():
             return
         if _multiplies(module):
-            self.dtypes[_arithmetic(result)] = True
+            # Telling tf32 from fp32 waits for the GPU, so it is done once a step.
+            if (kind := (result.dtype, result.device)) not in self._kinds:
+                self._kinds.add(kind)
+                self.dtypes[_arithmetic(result)] = True
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and _uses_own_batch(module):
             self.batch_norms[id(module)] = module
         if not recomputing:

@@ -13,7 +13,7 @@ from trainmatrix_kit.judges.probed.gradients import Comparison
 from trainmatrix_kit.judges.probed.training import Training
 from trainmatrix_kit.scripts.launching import ScriptError
 from trainmatrix_kit.scripts.runs import Runs
-from trainmatrix_kit.wire.protocol import INCONCLUSIVE, STATUS
+from trainmatrix_kit.wire.protocol import INCONCLUSIVE, OF_ALL_RANKS, STATUS
 
 
 class _Script:
@@ -51,7 +51,7 @@ def _script(cell: Cell) -> _Script:
 @pytest.fixture
 def script(_script: _Script) -> _Script:
     # After a failure the next check needs no new process, which would have to run the script again.
-    _script.cell.notes[IN_STEP] = True
+    _script.cell.notes.update({IN_STEP: True, OF_ALL_RANKS: True})
     return _script
 
 

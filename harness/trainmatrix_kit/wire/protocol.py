@@ -87,7 +87,7 @@ class RankReport(TypedDict):
     details: str
     seconds: float
     # Any of "measure", "losses", "evidence", "profile", "tracked" and "fingerprint", shaped as in results.json,
-    # "shims" and "remarks", which are lists of strings, INCONCLUSIVE, STATUS,
+    # "shims" and "remarks", which are lists of strings, INCONCLUSIVE, OF_ALL_RANKS, STATUS,
     # "incomplete", true for a module that skipped whole and for a test that skipped for a missing package, and
     # "teardown", true if it was a fixture's teardown that failed.
     notes: dict[str, Any]
@@ -95,6 +95,8 @@ class RankReport(TypedDict):
 
 #: The note of a check that skipped because it could not be judged. Its cell has then neither passed nor failed.
 INCONCLUSIVE = "inconclusive"
+#: The note of a check that one process makes for all ranks, so that its failure is not that of rank 0.
+OF_ALL_RANKS = "of all ranks"
 #: The note of a check whose script "crashed" or "timed-out", which becomes the outcome of its cell.
 STATUS = "status"
 

@@ -119,7 +119,7 @@ class Comparison:
         stages = [(BEFORE_CLIPPING, self.allowances, own.unclipped, reference.unclipped, plain.unclipped)]
         stages += [(AFTER_CLIPPING, self._clipped, own.gradients, reference.gradients, plain.gradients)] * clips
         for stage, allowances, seen, expected, rounded in stages:
-            when = f"in step {step + 1}" + f", {stage}," * clips
+            when = f"{stage} " * clips + f"in step {step + 1}"
             for name, allowance in allowances[step].items():
                 if allowance.limit is not None:
                     distance = length(seen[step].get(name, ZERO).sketch - expected[step].get(name, ZERO).sketch)
@@ -195,11 +195,12 @@ class Comparison:
         if not tensors:
             return {"steps": [], "modules": [], "step": 1}
         shown = self.wrong[0].step if self.wrong else max(tensors, key=lambda one: one.deviation.share).step
+        stage = AFTER_CLIPPING if self.wrong and self.wrong[0].stage == AFTER_CLIPPING else BEFORE_CLIPPING
         steps: dict[str, list[Finding]] = {}
         modules: dict[str, list[Finding]] = {}
         for finding in self.findings:
             steps.setdefault(str(finding.step + 1), []).append(finding)
-            if finding.step == shown and finding.tensor:
+            if (finding.step, finding.stage) == (shown, stage) and finding.tensor:
                 modules.setdefault(finding.tensor.rpartition(".")[0] or finding.tensor, []).append(finding)
         names, each = list(modules), -(-len(modules) // _MOST_PLOTTED) or 1
         groups = [names[start : start + each] for start in range(0, len(names), each)]
