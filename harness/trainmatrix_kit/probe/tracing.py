@@ -96,11 +96,10 @@ class Tracer:
         recomputing = torch._C._current_graph_task_id() != -1
         if not torch.is_grad_enabled():
             return
-        if _multiplies(module):
-            # Telling tf32 from fp32 waits for the GPU, so it is done once a step.
-            if (kind := (result.dtype, result.device)) not in self._kinds:
-                self._kinds.add(kind)
-                self.dtypes[_arithmetic(result)] = True
+        # Telling tf32 from fp32 waits for the GPU, so it is done once a step.
+        if (kind := (result.dtype, result.device)) not in self._kinds and _multiplies(module):
+            self._kinds.add(kind)
+            self.dtypes[_arithmetic(result)] = True
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and _uses_own_batch(module):
             self.batch_norms[id(module)] = module
         if not recomputing:

@@ -12,6 +12,8 @@ parser.add_argument("--precision", default="fp32")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
+# Compiling the all-reduce over shared memory would take minutes.
+deepspeed.comm.torch.build_shm_op = lambda: None
 torch.manual_seed(args.seed)
 data = torch.utils.data.TensorDataset(torch.randn(256, 20), torch.randint(5, (256,)))
 model = nn.Sequential(nn.Linear(20, 63), nn.GELU(), nn.Linear(63, 63), nn.LayerNorm(63), nn.GELU(), nn.Linear(63, 5))
