@@ -53,6 +53,19 @@ def test_a_healthy_sharded_script_passes(tmp_path, name, precision):
     assert checks["test_matches_one_device"]["evidence"]["steps compared"] == 4
 
 
+def test_a_script_that_shuffles_otherwise_on_one_device_and_keeps_an_average_passes(tmp_path):
+    average = "        [a.lerp_(b.data, 0.1) for a, b in zip(teacher.parameters(), model.parameters())]\n"
+    edits = [
+        ("sampler=sampler", "sampler=sampler if world > 1 else None, shuffle=world == 1"),
+        ("dtype = ", "teacher = __import__('copy').deepcopy(model).requires_grad_(False)\ndtype = "),
+        ("logits = model(x)", "logits = model(x) - teacher(x) / 2"),
+        ("        schedule.step()\n", average),
+    ]
+    ended, _ = check(tmp_path, HEALTHY["ddp"], "--devices", "2", edits=edits)
+    assert ended.returncode == 0, ended.stdout
+    assert "that run was given the ranks' order" in ended.stdout
+
+
 def test_a_stack_that_changes_a_gradient_fails_against_the_baseline(tmp_path):
     (tmp_path / "trainmatrix.toml").write_text('[stack.old]\n[stack.new]\nenv = { GAIN = "1.01" }\n')
     hook = 'model.head.bias.register_hook(lambda gradient: gradient * float(os.environ.get("GAIN", 1)))\ndtype = '

@@ -24,6 +24,8 @@ class Request:
     mantissa: int | None = None
     #: In place of the script's first loss scale.
     loss_scale: float | None = None
+    #: A file of orders that its shuffling samplers take in place of their own.
+    orders: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,18 @@ class Batch:
         return len(self.tokens or self.values)
 
 
+@dataclass(frozen=True)
+class Shuffle:
+    """One pass through a shuffling sampler of torch's."""
+
+    kind: str
+    #: Of the dataset.
+    length: int
+    epoch: int | None
+    #: As far as it was read.
+    order: list[int] = field(default_factory=list)
+
+
 @dataclass(kw_only=True)
 class Step:
     #: Just before the update. Master weights, where there are any. Frozen weights are in the first step only.
@@ -97,6 +111,12 @@ class Step:
     losses: list[float] = field(default_factory=list)
     loss_scale: float = 1.0
     events: list[str] = field(default_factory=list)
+    #: The tensors of optimizers whose gradients were never cleared since their last step.
+    uncleared: list[str] = field(default_factory=list)
+    #: Whether the optimizer had never stepped before.
+    new_optimizer: bool = False
+    #: Whether torch's generator was drawn from, between the last step and this one.
+    draws: bool = False
 
 
 @dataclass(kw_only=True)
@@ -120,8 +140,10 @@ class Account:
     overflowed: float | None = None
     #: The BatchNorm layers that used the statistics of this rank's batch alone.
     batch_norms: list[str] = field(default_factory=list)
-    #: Each pass through a shuffling sampler of torch's: its class, and its epoch if it has one.
-    shuffles: list[tuple[str, int | None]] = field(default_factory=list)
+    shuffles: list[Shuffle] = field(default_factory=list)
+    clips_nothing: bool = False
+    #: Whether DeepSpeed's engine runs the loop.
+    has_engine: bool = False
     seeded_itself: bool = False
     had_dropout: bool = False
     compiled: bool = False

@@ -60,6 +60,12 @@ def rounded(tensor: torch.Tensor, mantissa: int) -> torch.Tensor:
         return torch.where(result.isfinite() & tensor.isfinite(), result, tensor)
 
 
+def rounded_gradient(gradient: torch.Tensor, mantissa: int) -> torch.Tensor:
+    """A gradient penalty differentiates a gradient, so it stays in its graph."""
+    result = rounded(gradient, mantissa)
+    return gradient + (result - gradient).detach() if gradient.requires_grad else result
+
+
 def round_in_place(tensor: torch.Tensor, mantissa: int) -> None:
     """Through `.data`, so that what autograd has saved is rounded too, and autograd does not object."""
     if tensor.is_contiguous() and (result := rounded(tensor, mantissa)) is not tensor:

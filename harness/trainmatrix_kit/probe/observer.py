@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import inspect
 import os
 import signal
 import sys
@@ -30,6 +31,7 @@ from trainmatrix_kit.probe.account import (
 from trainmatrix_kit.probe.injection import before, when_imported
 from trainmatrix_kit.probe.models import name_modules
 from trainmatrix_kit.probe.shards import Shard, find_shards, local
+from trainmatrix_kit.probe.shuffling import follow_samplers
 from trainmatrix_kit.probe.tracing import Tracer
 
 _CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "_clip_grads_with_norm_")
@@ -60,7 +62,11 @@ class Observer:
         self._stepping: list[object] = []
         self._counting: set[int] = set()
         self._steps: Counter[int] = Counter()
+        self._stepped: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        # For each optimizer that has stepped: whether each backward pass since then has found gradients on its tensors.
+        self._found: dict[int, list[bool]] = {}
         torch.manual_seed(request.seed)
+        self._generators = _generators()
         self._hook_torch()
         self._hook_deepspeed()
         atexit.register(self._write)
@@ -72,15 +78,14 @@ class Observer:
         torch.autograd.backward = self._around_backward(torch.autograd.backward)
         for name in _CLIPPING:
             for module in (torch.nn.utils, torch.nn.utils.clip_grad):
-                before(module, name, lambda *_, **__: self._clips())
+                before(module, name, self._torch_clips)
         when_imported(
             "torch.distributed.fsdp.fully_sharded_data_parallel",
             lambda fsdp: before(fsdp.FullyShardedDataParallel, "clip_grad_norm_", lambda *_, **__: self._clips()),
         )
         before(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", self._scaler_starts)
         before(torch.amp.GradScaler, "_unscale_grads_", lambda *_, **__: self._coming.events.append(UNSCALE))
-        for sampler in (torch.utils.data.RandomSampler, torch.utils.data.DistributedSampler):
-            before(sampler, "__iter__", functools.partial(self._shuffles, sampler.__name__))
+        follow_samplers(self._account.shuffles, self._request.orders)
 
     def _hook_deepspeed(self) -> None:
         def clips(*_: object, **__: object) -> None:
@@ -98,10 +103,6 @@ class Observer:
         when_imported("deepspeed.runtime.engine", hook_engine)
         for module, name in _DEEPSPEED_OPTIMIZERS.items():
             when_imported(module, functools.partial(hook_optimizer, name))
-
-    def _shuffles(self, kind: str, sampler: Any) -> None:
-        if getattr(sampler, "shuffle", True) and len(self._account.shuffles) < 100:
-            self._account.shuffles.append((kind, getattr(sampler, "epoch", None)))
 
     def _scaler_starts(self, scaler: Any, *_: object) -> None:
         self._scaler = scaler
@@ -140,9 +141,16 @@ class Observer:
         self._account.backward_passes += 1
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             coming.losses.append(local(loss.detach()).item() / scale)
-        kept = _any_gradient([one for one in self._optimized().values() if one.grad is not None][-8:])
-        coming.events.append(BACKWARD_ON_GRADIENTS if kept else BACKWARD)
+        kept = {_key(one): _any_gradient(_tensors(one)) for one in self._optimizers.values() if not _is_wrapper(one)}
+        for key in kept.keys() & self._found.keys():
+            self._found[key].append(kept[key])
+        coming.events.append(BACKWARD_ON_GRADIENTS if any(kept.values()) else BACKWARD)
         coming.unclipped = {}
+
+    def _torch_clips(self, parameters: Any = None, *_: object, **__: object) -> None:
+        spent = inspect.isgenerator(parameters) and inspect.getgeneratorstate(parameters) == inspect.GEN_CLOSED
+        self._account.clips_nothing |= spent
+        self._clips()
 
     def _clips(self, scale: float = 1.0) -> None:
         """One clipping function may call another, and ZeRO clips one group at a time, so the first sight counts."""
@@ -177,7 +185,7 @@ class Observer:
         # Lightning's forward and backward passes run inside the step. L-BFGS runs them many times.
         def closure_and_capture() -> Any:
             loss = closure()
-            if id(optimizer) not in self._counting:
+            if _key(optimizer) not in self._counting:
                 self._capture(optimizer)
             return loss
 
@@ -193,9 +201,9 @@ class Observer:
         if not self._account.backward_passes and not _any_gradient(self._optimized().values()):
             return
         scale = float(getattr(optimizer, "grad_scale", None) or 1.0)
-        counted = self._stepping[0] if any(engine is self._stepping[0] for engine in self._engines) else optimizer
-        self._counting.add(id(counted))
-        if (index := self._steps[id(counted)]) >= self._request.steps:
+        in_engine = any(engine is self._stepping[0] for engine in self._engines)
+        self._counting.add(key := id(self._stepping[0]) if in_engine else _key(optimizer))
+        if (index := self._steps[key]) >= self._request.steps:
             return
         shards = self._shards(anew=not index)
         if index == len(self._account.steps):
@@ -206,6 +214,10 @@ class Observer:
         step.gradients |= _gradients(own, scale)
         step.unclipped |= {one.name: piece for one in own if (piece := self._coming.unclipped.get(one.name))}
         step.settings |= {shard.name: _settings(groups[id(shard.owner)]) for shard in own}
+        found, self._found[key] = self._found.get(key), []
+        step.uncleared += [shard.name for shard in own] if found and all(found) else []
+        step.new_optimizer |= id(optimizer) not in self._stepped
+        self._stepped[id(optimizer)] = optimizer
         optimized = self._optimized()
         self._account.parameters |= {
             shard.name: _describe(shard, in_optimizer=id(shard.owner) in groups or id(shard.owner) in optimized)
@@ -240,10 +252,12 @@ class Observer:
             step.losses += coming.losses
             step.events += coming.events
             step.loss_scale = coming.loss_scale
+            step.draws |= self._generators != (generators := _generators())
+            self._generators = generators
         self._steps.update(self._counting)
         self._counting.clear()
-        awaited = self._engines or [one for one in self._optimizers.values() if not _is_wrapper(one)]
-        counts, wanted = [self._steps[id(one)] for one in awaited], self._request.steps
+        awaited = [*map(id, self._engines)] or [_key(one) for one in self._optimizers.values() if not _is_wrapper(one)]
+        counts, wanted = [self._steps[key] for key in awaited], self._request.steps
         if min(counts) >= wanted or max(self._steps.values()) >= _PATIENCE * wanted:
             self._write()
             Path(f"{self._request.file}.stopped").touch()
@@ -252,8 +266,7 @@ class Observer:
                 signal.pause()
 
     def _optimized(self) -> dict[int, torch.Tensor]:
-        groups = [group for one in self._optimizers.values() for group in getattr(one, "param_groups", ())]
-        return {id(tensor): tensor for group in groups for tensor in group["params"]}
+        return {id(tensor): tensor for one in self._optimizers.values() for tensor in _tensors(one)}
 
     def _shards(self, *, anew: bool = False) -> list[Shard]:
         optimized = self._optimized()
@@ -263,10 +276,10 @@ class Observer:
         shards = find_shards(self._modules, self._engines)
         owners = {id(shard.owner) for shard in shards}
         loose = [] if self._engines else [one for key, one in optimized.items() if key not in owners]
-        return shards + [
-            Shard(name=f"loose tensor {number}", shape=tuple(one.shape), trainable=one.requires_grad, owner=one)
-            for number, one in enumerate(loose, 1)
-        ]
+        for number, one in enumerate(loose, 1):
+            name = f"(tensor {number} outside the model, of shape {list(one.shape)})"
+            shards.append(Shard(name=name, shape=tuple(one.shape), trainable=one.requires_grad, owner=one))
+        return shards
 
     def _write(self) -> None:
         if os.getpid() != self._process:  # a loader's worker
@@ -277,7 +290,7 @@ class Observer:
             account.final = {shard.name: shard.piece(shard.owner) for shard in shards}
             account.plain_gradients = not self._engines and all(shard.is_plain for shard in shards)
             account.held |= self._held(shards)
-        account.optimizers = sum(not _is_wrapper(one) for one in self._optimizers.values()) or len(self._steps)
+        account.optimizers, account.has_engine = len(self._steps), bool(self._engines)
         account.dtypes = {str(dtype).removeprefix("torch.") for dtype in tracer.dtypes}
         account.batch_norms = [name for name, module in self._modules if id(module) in tracer.batch_norms]
         account.seeded_itself = torch.initial_seed() != self._request.seed
@@ -307,8 +320,24 @@ def _is_wrapper(optimizer: Optimizer) -> bool:
     return any(isinstance(value, Optimizer) for value in vars(optimizer).values())
 
 
+def _tensors(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [tensor for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"]]
+
+
+def _key(optimizer: Optimizer) -> int:
+    """A script may make a new optimizer for the same tensors, and its steps count on."""
+    return id(next(iter(_tensors(optimizer)), optimizer))
+
+
+def _generators() -> list[bytes]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [bytes(state.tolist()) for state in states]
+
+
 def _any_gradient(tensors: Iterable[torch.Tensor]) -> bool:
-    return any(bool(local(tensor.grad).to_dense().any()) for tensor in tensors if tensor.grad is not None)
+    """Of the last few, which are nearest to the loss."""
+    gradients = [local(tensor.grad) for tensor in tensors if tensor.grad is not None]
+    return any(bool(one.to_dense().any()) for one in [one for one in gradients if one.numel()][-8:])
 
 
 def _gradients(shards: Iterable[Shard], scale: float = 1.0) -> dict[str, Piece]:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.modules import module as global_hooks
 
 from trainmatrix_kit.probe.account import Batch, Call, Rows
-from trainmatrix_kit.probe.conditions import NoDropout, round_in_place, rounded
+from trainmatrix_kit.probe.conditions import NoDropout, round_in_place, rounded_gradient
 from trainmatrix_kit.probe.sketches import sketch_rows, unseen
 
 # In each step, modules are followed for this many batches, and this many samples of each.
@@ -108,7 +108,7 @@ class Tracer:
     def _round(self, result: torch.Tensor, mantissa: int) -> None:
         round_in_place(result, mantissa)
         if result.grad_fn:
-            result.register_hook(lambda gradient: None if gradient is None else rounded(gradient, mantissa))
+            result.register_hook(lambda gradient: None if gradient is None else rounded_gradient(gradient, mantissa))
 
     def _trace(self, module: nn.Module, given: torch.Tensor | None, result: torch.Tensor) -> None:
         if self._first_layer is None and given is not None and _has_weights(module) and _holds_samples(given):

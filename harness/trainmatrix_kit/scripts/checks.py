@@ -96,8 +96,8 @@ def test_parameters(script: _Script) -> None:
 def test_loop(script: _Script) -> None:
     """Gradients are cleared once a step, and clipped between the last backward pass and the step."""
     own = script.own
-    if not all(account.plain_gradients and account.optimizers == 1 for account in own.accounts):
-        pytest.skip("the gradients are sharded, or several optimizers share the backward passes")
+    if own.accounts[0].has_engine:
+        pytest.skip("DeepSpeed's engine clears and clips the gradients itself")
     _require(alone.order_of_loop(own))
 
 
@@ -125,11 +125,15 @@ def test_matches_one_device(script: _Script) -> None:
         own, reference, plain = runs.own, runs.reference, runs.plain
         _require(causes.other_model(own, reference))
         compared = Comparison(own, reference, plain, cell.precision)
-        if cell.devices > 1 and causes.other_start(compared) and not own.accounts[0].seeded_itself:
-            compared = Comparison(runs.seeded_alike, reference, plain, cell.precision)
-            cell.notes["remarks"] = runs.changes
+        apart = causes.other_weights(compared) or causes.other_samples(compared)
+        if apart and cell.devices > 1 and not own.accounts[0].seeded_itself:
+            own = runs.seeded_alike
+            compared = Comparison(own, reference, plain, cell.precision)
+        if causes.other_samples(compared) and samples.only_order_differs(own, reference):
+            compared = Comparison(own, *runs.in_order(samples.orders(own)), cell.precision)
+    cell.notes["remarks"] = runs.changes
     cell.notes["fingerprint"] = fingerprinting.fingerprint(compared)
-    if why := causes.other_start(compared) or causes.by_design(compared):
+    if why := causes.other_weights(compared) or causes.other_samples(compared) or causes.by_design(compared):
         script.inconclusive(why)
     for name, (value, tolerance) in compared.update_sizes().items():
         cell.track(name, value, tolerance=tolerance)

@@ -8,6 +8,7 @@ import pickle
 import shlex
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,8 @@ _MANTISSA = {"fp32": 16, "tf32": 10, "fp16": 10, "bf16": 7}
 _FIRST_SEED = 1_000_003
 # Seconds before the cell's limit at which the script is stopped, which leaves time to ask where it is.
 _MARGIN = 3.0
+
+_Orders = Sequence[tuple[int, list[int]]]
 
 
 class Runs:
@@ -60,12 +63,23 @@ class Runs:
 
     @cached_property
     def reference(self) -> Training:
-        return self._shared("the reference, on one device in fp32", None)
+        return self._reference()
 
     @cached_property
     def plain(self) -> Training:
+        return self._plain()
+
+    def in_order(self, orders: _Orders) -> tuple[Training, Training]:
+        """The reference and the plain run, with their samplers in the ranks' orders."""
+        self.changes.append("the script shuffles differently on one device, so that run was given the ranks' order")
+        return self._reference(orders), self._plain(orders)
+
+    def _reference(self, orders: _Orders = ()) -> Training:
+        return self._shared("the reference, on one device in fp32", None, orders)
+
+    def _plain(self, orders: _Orders = ()) -> Training:
         precision = self._cell.precision
-        return self._shared(f"the plain {precision} run, on one device", _MANTISSA.get(precision, _MANTISSA["bf16"]))
+        return self._shared(f"the plain {precision} run, on one device", _MANTISSA[precision], orders)
 
     def _own(self, *, alike: bool) -> Training:
         accounts = self._run(self._name, "this cell's run", alike=alike)
@@ -76,9 +90,9 @@ class Runs:
             accounts = self._run(self._name, "this cell's run", alike=alike, loss_scale=scale)
         return Training(accounts)
 
-    def _shared(self, title: str, mantissa: int | None) -> Training:
+    def _shared(self, title: str, mantissa: int | None, orders: _Orders) -> Training:
         """Cells of one worker share these runs. One makes it while the others wait."""
-        key = json.dumps([self._single.id, self._script["words"], self.steps, self._cell.seed, mantissa])
+        key = json.dumps([self._single.id, self._script["words"], self.steps, self._cell.seed, mantissa, orders])
         folder = Path(os.environ["TRAINMATRIX_REFERENCES"])
         folder.mkdir(exist_ok=True)
         file = folder / hashlib.sha256(key.encode()).hexdigest()
@@ -87,7 +101,7 @@ class Runs:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not file.exists():
                 try:
-                    write_atomically(file, self._run(self._single, title, mantissa=mantissa, eager=True))
+                    write_atomically(file, self._run(self._single, title, mantissa=mantissa, orders=orders, eager=True))
                 except ScriptError as error:
                     raise ScriptError(f"in {title}, {error.message}", error.status) from None
         return Training(pickle.loads(file.read_bytes()))
@@ -105,6 +119,7 @@ class Runs:
         eager: bool = False,
         mantissa: int | None = None,
         loss_scale: float | None = None,
+        orders: _Orders = (),
     ) -> list[Account]:
         variables = name.variables()
         if self._cell.accelerator == "cpu" and "ACCELERATE_USE_CPU" not in os.environ:
@@ -121,6 +136,9 @@ class Runs:
             print(f"[trainmatrix] {title}: {shlex.join(words)}", flush=True)
             seed = (_FIRST_SEED + 1024 * self._cell.seed) % (2**32 - 1024)
             request = Request(file=folder, steps=self.steps, seed=seed, mantissa=mantissa, loss_scale=loss_scale)
+            if orders:
+                (file := Path(folder, "orders")).write_text(json.dumps(orders))
+                request = replace(request, orders=str(file))
             variables["TRAINMATRIX_SCRATCH"] = str(scratch)
             deadline = max(self._deadline, time.monotonic())
             return run_script(words, name.devices, variables, request, deadline, alike=alike)

@@ -8,7 +8,7 @@ import numpy as np
 from trainmatrix_kit.judges.probed.samples import micro_batches_differ
 from trainmatrix_kit.judges.probed.training import ZERO, Training, length
 from trainmatrix_kit.phrases import listed, ranks
-from trainmatrix_kit.probe.account import BACKWARD, BACKWARD_ON_GRADIENTS, CLIP, UNSCALE, Piece
+from trainmatrix_kit.probe.account import BACKWARD, CLIP, UNSCALE, Piece
 
 _DTYPES = {"fp32": "float32", "tf32": "tf32", "bf16": "bfloat16", "fp16": "float16"}
 # How many steps a gradient may need to get past layers that start at zero, after a warm-up's first rate of 0.
@@ -136,7 +136,8 @@ def between_ranks(own: Training) -> list[str]:
             return [
                 *lines,
                 f"{some} not reduced over the ranks: the forward pass bypasses DistributedDataParallel, the last "
-                "backward pass is under no_sync, or the parameter was added or unfrozen after wrapping",
+                "backward pass is under no_sync, or the parameter is outside the wrapped model, or was "
+                "unfrozen after wrapping",
             ]
         if unequal([one.gradients for one in by_rank]):
             return [*lines, "their gradients are equal before clipping, and not after it"]
@@ -179,12 +180,15 @@ def parameters_train(own: Training) -> list[str]:
 
 
 def _follows_another(own: Training, name: str, trainable: Sequence[str]) -> bool:
-    start = own.weights[0]
-    return any(
-        start[name].norm and length(start[other].sketch - start[name].sketch) < 1e-2 * start[name].norm
-        for other in trainable
-        if other in start and own.parameters[other].shape == own.parameters[name].shape
-    )
+    """Whether it has moved towards a trainable tensor. If the two began equal, it lags behind a bent path."""
+    start, end = own.weights[0], own.weights[-1]
+    change = end[name].sketch - start[name].sketch
+    for other in (one for one in trainable if one in start and own.parameters[one].shape == own.parameters[name].shape):
+        towards = end[other].sketch - start[name].sketch
+        began_equal = length(start[other].sketch - start[name].sketch) <= 1e-2 * start[name].norm
+        if np.vdot(change, towards) > (0.3 if began_equal else 0.95) * length(change) * length(towards):
+            return True
+    return False
 
 
 def _unmoved(own: Training, names: Sequence[str]) -> list[str]:
@@ -215,20 +219,33 @@ def _reach(own: Training, name: str) -> float:
 
 
 def order_of_loop(own: Training) -> list[str]:
-    steps = own.accounts[0].steps
-    passes = [[event for event in step.events if event not in (CLIP, UNSCALE)] for step in steps]
-    lines = []
-    if len(steps) > 1 and all(events[:1] == [BACKWARD_ON_GRADIENTS] for events in passes[1:]):
-        lines.append("each step adds its gradients to those of the step before: zero_grad is not called")
-    if all(BACKWARD in events[1:] and micro_batches_differ(step) for events, step in zip(passes, steps, strict=True)):
+    first = own.accounts[0]
+    later, lines = first.steps[1:], []
+    if names := [name for name in own.parameters if later and all(name in step.uncleared for step in later)]:
+        whose = f" for the optimizer of {listed(names, 2)}" if first.optimizers > 1 else ""
+        lines.append(f"each step adds its gradients to those of the step before: zero_grad is not called{whose}")
+    if later and all(step.new_optimizer for step in later):
+        lines.append("each step has a new optimizer, so its state, such as momentum, is lost")
+    if first.clips_nothing:
+        lines.append("nothing is clipped: the clipping function gets a generator, such as parameters(), that is spent")
+    # With several optimizers, one's backward pass may well come between another's clipping and its step.
+    if first.optimizers > 1:
+        return lines
+    passes = [[event for event in step.events if event not in (CLIP, UNSCALE)] for step in first.steps]
+    # While FSDP accumulates, its gradients are not in `.grad`.
+    discards = (
+        BACKWARD in events[1:] and micro_batches_differ(step) for events, step in zip(passes, first.steps, strict=True)
+    )
+    if first.plain_gradients and all(discards):
         lines.append("only the last micro-batch of a step counts: zero_grad is called for each micro-batch")
-    clipping = [step.events for step in steps if CLIP in step.events]
-    if clipping and all(CLIP not in [event for event in events if event != UNSCALE][-1:] for events in clipping):
-        lines.append("clipping has no effect on the step: it comes before the backward pass, or after the step")
-    elif clipping and all(events[1:].count(CLIP) > 1 for events in clipping):
-        lines.append("the gradients are clipped after each micro-batch, and not once before the step")
-    if any(
-        UNSCALE in events[events.index(CLIP) :] and UNSCALE not in events[: events.index(CLIP)] for events in clipping
-    ):
-        lines.append("the gradients are clipped while they carry the loss scale: call the scaler's unscale_ first")
-    return lines
+    return lines + _order_of_clipping([step.events for step in first.steps if CLIP in step.events])
+
+
+def _order_of_clipping(steps: Sequence[list[str]]) -> list[str]:
+    if any(UNSCALE in events and events.index(UNSCALE) > events.index(CLIP) and events[0] != CLIP for events in steps):
+        return ["the gradients are clipped while they carry the loss scale: call the scaler's unscale_ first"]
+    if steps and all([event for event in events if event != UNSCALE][-1] != CLIP for events in steps):
+        return ["clipping has no effect on the step: it comes before the backward pass, or after the step"]
+    if steps and all(events[1:].count(CLIP) > 1 for events in steps):
+        return ["the gradients are clipped after each micro-batch, and not once before the step"]
+    return []

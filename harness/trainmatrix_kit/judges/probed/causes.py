@@ -29,9 +29,7 @@ def other_model(own: Training, reference: Training) -> list[str]:
     return lines
 
 
-def other_start(compared: Comparison) -> list[str]:
-    """Other weights or other samples. Samples may be packed in ways that the probe cannot match, so it goes by them
-    only if the gradients differ."""
+def other_weights(compared: Comparison) -> list[str]:
     own, reference, tolerance = compared.own, compared.reference, _START_TOLERANCE[compared.precision]
     start = reference.weights[0]
     apart = [
@@ -45,6 +43,12 @@ def other_start(compared: Comparison) -> list[str]:
             "seed every rank alike before the model is built, or load its weights; a model that is initialised "
             "after sharding gets other weights on each number of devices",
         ]
+    return []
+
+
+def other_samples(compared: Comparison) -> list[str]:
+    """Samples may be packed in ways that the probe cannot match, so they count only if the gradients differ."""
+    own, reference = compared.own, compared.reference
     for step in range(compared.wrong[0].step + 1 if compared.wrong else 0):
         if lines := samples.against_reference(own, reference, step, SAMPLE_TOLERANCE[compared.precision]):
             return lines
@@ -60,6 +64,17 @@ def by_design(compared: Comparison) -> list[str]:
             "by its own statistics",
             "to compare the rest, use SyncBatchNorm, which needs GPUs, or put these layers in eval mode for the check",
         ]
+    first = compared.wrong[0] if compared.wrong else None
+    draws = all(step.draws for step in own.accounts[0].steps)
+    if first and draws and first.stage == BEFORE_CLIPPING and not _ratio(compared, first):
+        trace = Trace(compared, first.step)
+        where = trace.forward() or trace.backward() or ""
+        if trace.is_empty or trace.forward() or "in the loss" in where:
+            return [
+                "the script draws random numbers in every step, and the runs may have drawn different ones",
+                *filter(None, [where.replace("it begins", "the difference begins")]),
+                "for the check, turn that noise off, or draw it for the global batch and give each rank its share",
+            ]
     return []
 
 

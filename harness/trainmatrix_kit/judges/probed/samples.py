@@ -45,12 +45,13 @@ def between_ranks(own: Training) -> list[str]:
             # A model's first input may be a constant. Equal samples give equal losses too.
             if all(ranks[one] == ranks[other] for ranks in seen) and _same_losses(own, one, other):
                 return [f"ranks {other} and {one} train on the same samples in every step", advice]
-    totals = [sum(ranks, Counter[int]()) for ranks in seen]
-    shared = [sum(count - 1 for count in total.values()) / max(total.total(), 1) for total in totals]
-    # Repeats within a rank show that the data itself has them.
-    distinct = all(len(rank) == rank.total() > 2 for ranks in seen for rank in ranks)
-    if own.steps > 2 and distinct and min(shared) >= 0.1 and max(shared) < 1 - 1 / own.devices:
-        return [f"in every step, at least {min(shared):.0%} of the samples are also on another rank", advice]
+    of_ranks = [sum((ranks[rank] for ranks in seen), Counter[int]()) for rank in range(own.devices)]
+    total = sum(of_ranks, Counter[int]())
+    repeats = total.total() - len(total)
+    # Where the data repeats, or a new epoch has begun, some of the repeats are all but sure to be on one rank.
+    by_chance = any(len(rank) < rank.total() for rank in of_ranks) or (1 - 1 / own.devices) ** repeats > 1e-4
+    if not by_chance and 0.1 * total.total() <= repeats and len(total) > max(map(len, of_ranks)):
+        return [f"{repeats} of the {total.total()} samples were also trained on by another rank", advice]
     return []
 
 
@@ -61,7 +62,7 @@ def _same_losses(own: Training, one: int, other: int) -> bool:
 
 
 def _epochs(own: Training) -> list[int | None]:
-    return [epoch for kind, epoch in own.accounts[0].shuffles if kind == "DistributedSampler"]
+    return [one.epoch for one in own.accounts[0].shuffles if one.kind == "DistributedSampler"]
 
 
 def spans_epochs(own: Training) -> bool:
@@ -74,6 +75,24 @@ def between_epochs(own: Training) -> list[str]:
     if spans_epochs(own) and len(set(_epochs(own))) == 1 and repeats and len(set(order)) > 1:
         return ["the second epoch has the order of the first: call the DistributedSampler's set_epoch before each"]
     return []
+
+
+def only_order_differs(own: Training, reference: Training) -> bool:
+    """Whether both shuffle with torch's samplers, in batches of the same size and in different orders."""
+    ours, theirs = orders(own), orders(reference)
+    sizes = {sum(map(len, batches(run, 0))) for run in (own, reference)}
+    return len(sizes) == 1 and any(a[0] == b[0] and a[1][:8] != b[1][:8] for a in ours[:1] for b in theirs[:1])
+
+
+def orders(own: Training) -> list[tuple[int, list[int]]]:
+    """For each pass through a sampler: the dataset's length, and the order in which the ranks together read it."""
+    found = []
+    for ranks in zip(*(account.shuffles for account in own.accounts), strict=False):
+        shares = [one.order for one in (ranks if ranks[0].kind == "DistributedSampler" else ranks[:1])]
+        found.append(
+            (ranks[0].length, [*dict.fromkeys(index for turn in zip(*shares, strict=False) for index in turn)])
+        )
+    return found
 
 
 def pairs(own: Sequence[Batch], reference: Sequence[Batch], tolerance: float) -> dict[Place, Place]:
@@ -124,11 +143,11 @@ def against_reference(own: Training, reference: Training, step: int, tolerance: 
             if not step
             else "if an epoch ends there, the ranks' shares were padded or cut: use more data, or fewer --steps",
         ]
-    kinds = [{kind for kind, _ in training.accounts[0].shuffles} for training in (own, reference)]
-    if "DistributedSampler" in kinds[0] - kinds[1]:
-        advice = "only the ranks use a DistributedSampler, which has an order of its own: use it on one device too"
-    elif kinds[0] == {"RandomSampler"} and own.devices > 1 and common:
-        advice = "each rank may be shuffling the whole dataset: share it out, as DistributedSampler does"
+    starts = [
+        [one.order[:8] for one in account.shuffles if one.kind == "RandomSampler"][:1] for account in own.accounts
+    ]
+    if any(start != starts[0] for start in starts):
+        advice = "each rank shuffles the whole dataset in its own way: share it out, as DistributedSampler does"
     else:
         advice = (
             "draw one order for all ranks and share it out; for the check, turn off what is random in a sample, "

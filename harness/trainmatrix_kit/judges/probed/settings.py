@@ -3,10 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from trainmatrix_kit.judges.probed.training import Training, times
 from trainmatrix_kit.phrases import listed
 
-TOLERANCE = 1e-5
+# In its first steps, a cosine schedule of 10,000 steps differs from one of 20,000 in the eighth digit.
+TOLERANCE = 1e-10
 _NAMES = {"lr": "the learning rate", "weight_decay": "the weight decay", "eps": "epsilon"}
 
 
@@ -15,7 +18,9 @@ def highest_rates(own: Training) -> list[float]:
 
 
 def _same(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=TOLERANCE, abs_tol=1e-14)
+    """A rate that is kept in a tensor has only fp32's digits."""
+    narrow = all(float(np.float32(value)) == value for value in (one, other))
+    return math.isclose(one, other, rel_tol=1e-6 if narrow else TOLERANCE, abs_tol=1e-18)
 
 
 def against_reference(own: Training, reference: Training, until: int | None = None) -> list[str]:
@@ -33,23 +38,24 @@ def against_reference(own: Training, reference: Training, until: int | None = No
             if not wrong:
                 continue
             name, key, value = wrong[0]
+            digits = next(count for count in range(4, 18) if f"{value:.{count}g}" != f"{expected[name][key]:.{count}g}")
             names = [other for other, its_key, _ in wrong if its_key == key]
             whose = "" if len(names) == len(rank.settings) else f" of {listed(names, 2)}"
-            seen = f"{_NAMES.get(key, key)}{whose} is {value:.4g} in step {step + 1}"
-            lines = [f"{seen}, and {expected[name][key]:.4g} on one device"]
+            seen = f"{_NAMES.get(key, key)}{whose} is {value:.{digits}g} in step {step + 1}"
+            lines = [f"{seen}, and {expected[name][key]:.{digits}g} on one device"]
             series = [[one.get(name, {}).get(key) for one in run.settings[:steps]] for run in (own, reference)]
             ours, theirs = ([value for value in values if value is not None] for values in series)
             if key == "lr" and len(ours) == len(theirs):
                 lines += [
                     *_pattern(ours, theirs, own.devices),
-                    f"by step: {_shown(ours)}; on one device: {_shown(theirs)}",
+                    f"by step: {_shown(ours, digits)}; on one device: {_shown(theirs, digits)}",
                 ]
             return lines
     return []
 
 
-def _shown(rates: Sequence[float]) -> str:
-    return ", ".join(f"{rate:.3g}" for rate in rates[:8])
+def _shown(rates: Sequence[float], digits: int) -> str:
+    return ", ".join(f"{rate:.{digits}g}" for rate in rates[:8])
 
 
 def _pattern(ours: Sequence[float], theirs: Sequence[float], devices: int) -> list[str]:
