@@ -64,6 +64,7 @@ def test_tracked_numbers_are_held_against_the_first_stack_also_across_shards(tmp
         ended = project.run()
         assert list(project.outcomes().values()) == ["passed", "passed", "failed"]
         assert ended.returncode == 1 and "perplexity went from 10 to 11" in ended.stdout
+        assert "again: trainmatrix run 'mine/ddp/fp32/1+stack=*' " in ended.stdout and " -k " not in ended.stdout
         shards = [project.run("--shard", f"{k}/3", "--results", f"part{k}").returncode for k in (1, 2, 3)]
         merged = project.command("merge", *(f"part{k}/latest" for k in (1, 2, 3)), "--out", "all")
     assert (shards, merged.returncode) == ([0, 0, 0], 1)

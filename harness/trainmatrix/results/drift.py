@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainmatrix.base.text import scientific
-from trainmatrix.results.outcomes import judge_cell
+from trainmatrix.results.outcomes import BASELINE_CHECK, judge_cell
 from trainmatrix.results.record import CellResult, Check, Fingerprint, Outcome, Tracked
 from trainmatrix_kit.wire.fingerprints import unpack
 from trainmatrix_kit.wire.names import STACK
 
-BASELINE_CHECK = "test_matches_baseline"
 # Frameworks cast the first weights and the samples to 16 bits.
 _SAME_INPUT = 3e-2
 

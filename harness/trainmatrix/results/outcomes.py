@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, Attempt, CellResult, Check, Outcome
+from trainmatrix_kit.wire.names import STACK
 
+#: The check that the host adds to a cell, against the same cell on the first stack.
+BASELINE_CHECK = "test_matches_baseline"
 PASSING = frozenset({Outcome.PASSED, Outcome.FLAKY})
 
 # A test's further failures are checks of their own, named like `test_x [label]` or `test_x[1] (teardown)`.
@@ -86,6 +89,8 @@ class Failure:
 def again(cell: CellResult, check: Check | None) -> str | None:
     if cell.again is None or check is None or not (test := _TEST_NAME.fullmatch(check.name)):
         return cell.again
+    if check.name == BASELINE_CHECK and (name := cell.name):
+        return cell.again.replace(shlex.quote(cell.id), shlex.quote(name.with_axis(STACK, "*").id), 1)
     # A -k expression has no quoting, so a name is cut at the first character that pytest would refuse.
     base, bracket, parameters = test[1].partition("[")
     if not (word := re.match(r"[\w:+\-.\[\]/]+", base.rpartition("::")[2] + bracket + parameters)):

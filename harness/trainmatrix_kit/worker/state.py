@@ -68,6 +68,7 @@ class CellState:
             marks=self.marks,
             notes=[_ALONE] if ran and len(self.logs) > 1 and all(self.alone) else [],
         )
-        if ran:
+        # A script's imports are in processes of its own.
+        if ran and not self.run.get("script"):
             done["imported"] = self.watched.imported(self.origins)
         return done
