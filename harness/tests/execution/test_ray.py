@@ -146,6 +146,14 @@ def start_held(project, nodes, *strategies):
     return process
 
 
+def test_a_script_is_sent_to_a_node_with_its_folder(pair, project):
+    (project.folder / "word.txt").write_text("carried")
+    (project.folder / "train.py").write_text("import os\nraise SystemExit(open('word.txt').read() + os.getcwd())")
+    project.command("check", "--ray", pair.address, "--accelerator", "cpu", "--devices", "1", "--", "train.py")
+    reason = project.cells()["train/default/fp32/1"]["reason"]
+    assert f"its last output: carried{pair.folder}" in reason
+
+
 def test_both_nodes_run_cells_with_the_outcomes_of_a_local_run(pair, project):
     tests = """
         import os, pathlib, pytest
