@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -93,3 +94,15 @@ def test_bad_usage_runs_nothing(project, options, words, says):
     ended = check(project, "", options, *words)
     assert (ended.returncode, project.results.exists()) == (2, False)
     assert says in ended.stdout
+
+
+def test_a_long_cell_shows_its_latest_line(project):
+    (project.folder / "train.py").write_text(
+        "import time\nprint('a', end='\\r')\nprint('loading', flush=True)\ntime.sleep(4)"
+    )
+    sooner = (
+        "import trainmatrix.cli.progress as it, trainmatrix.__main__ as start; it._OUTPUT_SECONDS = 0; start.main()"
+    )
+    words = ["check", "--accelerator", "cpu", "--devices", "1", "--", "train.py"]
+    ended = project.finish(project.spawn([sys.executable, "-c", sooner, *words]))
+    assert re.search(r"^train/default/fp32/1, after \d+ s: \[rank 0\] loading$", ended.stdout, re.MULTILINE)
