@@ -19,8 +19,7 @@ NORM_BOUNDS = {"fp32": (1e-4, 1e-2), "tf32": (4e-3, 0.1), "fp16": (4e-3, 0.1), "
 UPDATE_FLOORS = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 5e-2}
 # What is noisier than its ceiling divided by this is set aside, since a healthy run could fail.
 _LEAST_HEADROOM = 3.0
-# An error is relative to no less than this share of a typical gradient of as many elements. A gradient that is truly
-# zero, such as that of an attention's key bias, is all rounding.
+# An error is relative to no less than this share of a typical gradient of as many elements.
 _NEGLIGIBLE = {"fp32": 1e-2, "tf32": 2e-2, "fp16": 2e-2, "bf16": 2e-2}
 _MOST_PLOTTED = 120
 
@@ -91,12 +90,17 @@ class Comparison:
         usual = {name: median(step.get(name, ZERO).norm for step in reference) for name in self.names}
         sizes, errors = [], []
         for expected, rounded in zip(reference[: self.steps], plain, strict=False):
-            least = _NEGLIGIBLE[self.precision] * _norm(expected) / math.sqrt(elements or 1)
+            per_element = _norm(expected) / math.sqrt(elements or 1)
             size, error = {}, {}
             for name in self.names:
-                whole, count = expected.get(name, ZERO), self.reference.size(name)
-                size[name] = max(whole.norm, length(whole.sketch), least * math.sqrt(count), usual[name])
-                error[name] = _relative(length(rounded.get(name, ZERO).sketch - whole.sketch), size[name])
+                whole = expected.get(name, ZERO)
+                distance = length(rounded.get(name, ZERO).sketch - whole.sketch)
+                # A gradient that is truly zero, such as that of an attention's key bias, is the rounding inside a
+                # kernel, which the plain run does not imitate. It only has to be small beside a typical gradient.
+                share = 1.0 if whole.norm < distance / 4 else _NEGLIGIBLE[self.precision]
+                least = share * per_element * math.sqrt(self.reference.size(name))
+                size[name] = max(whole.norm, length(whole.sketch), least, usual[name])
+                error[name] = _relative(distance, size[name])
             sizes.append(size)
             errors.append(error)
         allowances = []
