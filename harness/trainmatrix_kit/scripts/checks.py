@@ -131,7 +131,13 @@ def test_matches_one_device(script: _Script) -> None:
             compared = Comparison(own, reference, plain, cell.precision)
         if causes.other_samples(compared) and samples.only_order_differs(own, reference):
             compared = Comparison(own, *runs.in_order(samples.orders(own)), cell.precision)
-    cell.notes["remarks"] = runs.changes
+    cell.notes["remarks"] = [*runs.changes]
+    if (kink := causes.first_kink(compared)) is not None and not causes.other_samples(compared):
+        compared = Comparison(compared.own, compared.reference, compared.plain, cell.precision, kink)
+        cell.notes["remarks"].append(
+            f"in step {kink + 1}, rounding flipped a kink such as a ReLU's for a few samples, so from there on "
+            "only the ceilings are the limits"
+        )
     cell.notes["fingerprint"] = fingerprinting.fingerprint(compared)
     if why := causes.other_weights(compared) or causes.other_samples(compared) or causes.by_design(compared):
         script.inconclusive(why)

@@ -9,6 +9,7 @@ from trainmatrix_kit.judges.probed.samples import micro_batches_differ
 from trainmatrix_kit.judges.probed.training import ZERO, Training, length
 from trainmatrix_kit.phrases import listed, ranks
 from trainmatrix_kit.probe.account import BACKWARD, CLIP, UNSCALE, Piece
+from trainmatrix_kit.workloads import Array
 
 _DTYPES = {"fp32": "float32", "tf32": "tf32", "bf16": "bfloat16", "fp16": "float16"}
 # How many steps a gradient may need to get past layers that start at zero, after a warm-up's first rate of 0.
@@ -186,9 +187,15 @@ def _follows_another(own: Training, name: str, trainable: Sequence[str]) -> bool
     for other in (one for one in trainable if one in start and own.parameters[one].shape == own.parameters[name].shape):
         towards = end[other].sketch - start[name].sketch
         began_equal = length(start[other].sketch - start[name].sketch) <= 1e-2 * start[name].norm
-        if np.vdot(change, towards) > (0.3 if began_equal else 0.95) * length(change) * length(towards):
+        # Weight decay moves a tensor towards zero, and so towards any that is much smaller.
+        least = 0.3 if began_equal else max(0.95, _cosine(change, -start[name].sketch))
+        if _cosine(change, towards) > least:
             return True
     return False
+
+
+def _cosine(one: Array, other: Array) -> float:
+    return float(np.vdot(one, other)) / (length(one) * length(other) or math.inf)
 
 
 def _unmoved(own: Training, names: Sequence[str]) -> list[str]:

@@ -55,6 +55,17 @@ def other_samples(compared: Comparison) -> list[str]:
     return []
 
 
+def first_kink(compared: Comparison) -> int | None:
+    """The step in which rounding flipped a kink for a few samples, if the runs part there. A fault would recur.
+
+    fp32's plain run is coarse enough to meet such kinks itself.
+    """
+    if compared.precision == "fp32" or not compared.wrong:
+        return None
+    steps = [step for step in range(compared.judged) if Trace(compared, step).has_kink()]
+    return steps[0] if steps and steps[0] <= compared.wrong[0].step and 2 * len(steps) <= compared.judged else None
+
+
 def by_design(compared: Comparison) -> list[str]:
     own, layers = compared.own, compared.own.accounts[0].batch_norms
     sizes = [[len(batch) for batch in samples.batches(run, 0)] for run in (own, compared.reference)]

@@ -15,8 +15,9 @@ from trainmatrix_kit.workloads import Array
 #: Floor and ceiling for one tensor's gradient, and for the norm of the whole gradient.
 TENSOR_BOUNDS = {"fp32": (1e-4, 2e-2), "tf32": (5e-3, 0.2), "fp16": (5e-3, 0.2), "bf16": (4e-2, 0.4)}
 NORM_BOUNDS = {"fp32": (1e-4, 1e-2), "tf32": (4e-3, 0.1), "fp16": (4e-3, 0.1), "bf16": (2e-2, 0.2)}
-#: The floor for a step's update of all tensors together.
-UPDATE_FLOORS = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 5e-2}
+#: The floor for a step's update of all tensors together. Adam makes a whole step of any gradient, however small, so
+#: one flipped ReLU changes a whole row's update. In a narrow precision only the update's size can be judged.
+UPDATE_FLOORS = {"fp32": 2e-3, "tf32": 0.1, "fp16": 0.1, "bf16": 0.2}
 # What is noisier than its ceiling divided by this is set aside, since a healthy run could fail.
 _LEAST_HEADROOM = 3.0
 # An error is relative to no less than this share of a typical gradient of as many elements.
@@ -47,9 +48,13 @@ class Allowance:
 
 
 class Comparison:
-    def __init__(self, own: Training, reference: Training, plain: Training, precision: str) -> None:
+    def __init__(
+        self, own: Training, reference: Training, plain: Training, precision: str, kink: int | None = None
+    ) -> None:
+        """From the step `kink` on, the plain run does not show the noise, and the ceilings are the limits."""
         self.own, self.reference, self.plain, self.precision = own, reference, plain, precision
         self.steps = min(own.steps, reference.steps, plain.steps)
+        self._smooth = self.steps if kink is None else kink
         present = {name for run in (own, reference) for step in run.gradients for name in step}
         self.names = [name for name in reference.parameters if name in present and reference.size(name)]
         self.allowances = self._allowances(reference.unclipped, plain.unclipped)
@@ -104,11 +109,13 @@ class Comparison:
             sizes.append(size)
             errors.append(error)
         allowances = []
+        lasting = {name: median(error[name] for error in errors) for name in self.names}
         for step, size in enumerate(sizes):
-            # One error may be small by luck, so a limit also heeds the earlier steps and the median tensor.
+            # One error may be small by luck, so a limit heeds the earlier steps, the median step and the median tensor.
             typical = median(errors[step].values() or [0.0])
-            noise = {name: max(typical, *(error[name] for error in errors[: step + 1])) for name in size}
-            limits = {name: min(max(HEADROOM * one, floor), ceiling) for name, one in noise.items()}
+            noise = {name: max(typical, lasting[name], *(error[name] for error in errors[: step + 1])) for name in size}
+            least = floor if step < self._smooth else ceiling
+            limits = {name: min(max(HEADROOM * one, least), ceiling) for name, one in noise.items()}
             allowances.append(
                 {
                     name: Allowance(size[name], one, limits[name] if one * _LEAST_HEADROOM <= ceiling else None)
@@ -134,11 +141,13 @@ class Comparison:
             # Noise changes a norm far less than a direction, so a wrong scale shows here first.
             errors = [_size_error(_norm(rounded[one]), _norm(expected[one])) for one in range(step + 1)]
             floor, ceiling = NORM_BOUNDS[self.precision]
-            if (limit := max(HEADROOM * max(errors), 2 * self.blur(step), floor)) <= ceiling:
+            least = floor if step < self._smooth else ceiling
+            if (limit := max(HEADROOM * max(errors), 2 * self.blur(step), least)) <= ceiling:
                 error = _size_error(_norm(seen[step]), _norm(expected[step]))
                 deviation = Deviation(what=f"gradient norm {when}", error=error, limit=limit, plain=max(errors))
                 yield Finding(step=step, stage=stage, tensor=None, deviation=deviation)
-        yield from self._of_update(step)
+        if step < self._smooth:
+            yield from self._of_update(step)
 
     def updates(self, training: Training, step: int) -> Array:
         """Without the tensors whose gradient is negligible, since Adam turns their noise into whole steps."""
@@ -148,12 +157,11 @@ class Comparison:
 
     def _of_update(self, step: int) -> Iterator[Finding]:
         seen, expected, rounded = (self.updates(run, step) for run in (self.own, self.reference, self.plain))
-        size, floor = length(expected), UPDATE_FLOORS[self.precision]
+        size = length(expected)
         noise = _relative(length(rounded - expected), size)
-        errors = {
-            "update": (_relative(length(seen - expected), size), noise, max(HEADROOM * noise, floor)),
-            "size of the update": (_size_error(length(seen), size), noise / 2, self._size_limit(noise)),
-        }
+        errors = {"size of the update": (_size_error(length(seen), size), noise / 2, self._size_limit(noise))}
+        if self.precision == "fp32":
+            errors["update"] = _relative(length(seen - expected), size), noise, self._size_limit(HEADROOM * noise)
         for what, (error, plain, limit) in errors.items():
             if limit < 0.5:
                 deviation = Deviation(what=f"{what} of step {step + 1}", error=error, limit=limit, plain=plain)
@@ -165,7 +173,7 @@ class Comparison:
     def update_sizes(self) -> dict[str, tuple[float, float]]:
         """Each with its tolerance, for the comparison with other runs."""
         sizes = {}
-        for step in range(self.judged):
+        for step in range(min(self.judged, self._smooth)):
             seen, expected, rounded = (self.updates(run, step) for run in (self.own, self.reference, self.plain))
             noise = _relative(length(rounded - expected), length(expected))
             sizes[f"size of the update of step {step + 1}"] = length(seen), 1.5 * self._size_limit(min(noise, 1.0))

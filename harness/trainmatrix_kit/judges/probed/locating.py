@@ -18,6 +18,7 @@ from trainmatrix_kit.workloads import Array
 _Key = tuple[str, int]
 #: The least distance between the first inputs of two different samples.
 SAMPLE_TOLERANCE = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 5e-3, "bf16": 3e-2}
+_LEAST_SAMPLES = 4
 
 
 @dataclass
@@ -98,6 +99,20 @@ class Trace:
         if ratio and length(own / ratio - reference) / size <= limit:
             return f"is {times(ratio)} times that of one device"
         return f"is off by {number(error)}" if np.isfinite(error) else "is not finite"
+
+    def has_kink(self) -> bool:
+        """Whether the forward pass agrees, and somewhere nearly all of a gradient's error is in very few samples.
+
+        That is what a ReLU does whose input is so near zero that rounding decides its slope.
+        """
+        for key in self._calls:
+            if (arrays := self._arrays(key, "output_gradient")) and len(arrays[0]) >= _LEAST_SAMPLES:
+                own, reference, plain = arrays
+                squares = np.sort(np.square(own - reference).sum(axis=1))
+                is_large = length(own - reference) > max(2 * length(plain - reference), self._floor * length(reference))
+                if is_large and squares[-(len(squares) // 8 or 1) :].sum() > 0.9 * squares.sum():
+                    return self.forward() is None
+        return False
 
     def forward(self) -> str | None:
         agreed = None
