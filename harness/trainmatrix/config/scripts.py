@@ -1,6 +1,7 @@
 """A user's own script as a suite."""
 
 import re
+from itertools import chain
 from pathlib import Path
 
 from trainmatrix.config.settings import Settings
@@ -11,11 +12,16 @@ def suites_of(settings: Settings) -> list[Suite]:
     return [_script_suite(settings, settings.script)] if settings.script else find_suites(settings.suites)
 
 
+def known_values(suite: Suite, settings: Settings) -> list[str]:
+    """What a placeholder such as `{bf16:--bf16}` may ask for."""
+    matrix, stacks = suite.matrix, [stack.name for stack in settings.stacks if stack.name]
+    return [*matrix.strategy, *matrix.precision, *chain(*matrix.axes.values()), *stacks]
+
+
 def _script_suite(settings: Settings, words: tuple[str, ...]) -> Suite:
     folder = Path.cwd()
-    matrix = {"strategy": settings.strategy, "precision": settings.precision, "devices": settings.devices}
+    matrix = {"strategy": settings.strategy, "precision": settings.precision, "devices": settings.devices or (1, 2)}
     values = {"script": words, "matrix": {axis: given for axis, given in matrix.items() if given}}
-    values["matrix"].setdefault("devices", (1, 2))  # type: ignore[attr-defined]
     file = SuiteFile.read(values, "the command", context=folder)
     stem = words[1].rpartition(".")[2] if words[0] == "-m" else Path(words[0]).stem
     name = re.sub(r"[^\w.-]+", "-", stem, flags=re.ASCII).strip(".-")[:MAX_NAME] or "script"

@@ -224,11 +224,6 @@ class Suite(SuiteFile):
 
         return min(filter(allowed, self.matrix.devices), key=lambda count: (count == 1, count), default=cell.devices)
 
-    def values(self) -> list[str]:
-        """Of all its axes."""
-        matrix = self.matrix
-        return [*matrix.strategy, *matrix.precision, *itertools.chain(*matrix.axes.values())]
-
     def env_on(self, accelerator: str) -> dict[str, str]:
         return {**self.env.get("", {}), **self.env.get(accelerator, {})}
 

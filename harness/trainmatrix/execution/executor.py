@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal, Protocol
 
 from trainmatrix.config.pytest_settings import settings_file
+from trainmatrix.config.scripts import known_values
 from trainmatrix.config.settings import Settings
 from trainmatrix.config.suites import Suite
 from trainmatrix.planning.hardware import Hardware
@@ -50,7 +51,7 @@ def describe_machine(hardware: Hardware) -> Machine:
 def script_of(suite: Suite, settings: Settings, timeout: float) -> protocol.Script | None:
     if not suite.script:
         return None
-    known = [*suite.values(), *(stack.name for stack in settings.stacks if stack.name)]
+    known = known_values(suite, settings)
     return protocol.Script(words=list(suite.script), known=known, steps=settings.steps or suite.steps, timeout=timeout)
 
 

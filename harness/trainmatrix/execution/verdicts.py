@@ -46,11 +46,11 @@ def merge_ranks(name: str, reports: Sequence[RankReport], ranks: int) -> Check:
         details=_details(leading, ranks),
         ranks=[] if any(one["notes"].get(OF_ALL_RANKS) for one in reports) else blamed,
         measure=max(measures, key=_share_of_limit, default=None),
-        losses=next(filter(None, (_valid(Losses, one["notes"].get("losses")) for one in leading)), None),
+        losses=_first(Losses, "losses", leading),
         evidence=_evidence(reports),
-        profile=next(filter(None, (_valid(Profile, one["notes"].get("profile")) for one in leading)), None),
+        profile=_first(Profile, "profile", leading),
         tracked=_tracked(reports),
-        fingerprint=next(filter(None, (_valid(Fingerprint, one["notes"].get("fingerprint")) for one in leading)), None),
+        fingerprint=_first(Fingerprint, "fingerprint", leading),
         inconclusive=outcome == "skipped" and any(one["notes"].get(INCONCLUSIVE) for one in reports),
     )
 
@@ -99,6 +99,10 @@ def _valid(model: type[_Model], note: object) -> _Model | None:
         return None if note is None else model.model_validate_json(model.model_validate(note).model_dump_json())
     except ValidationError:
         return None
+
+
+def _first(model: type[_Model], note: str, reports: Sequence[RankReport]) -> _Model | None:
+    return next(filter(None, (_valid(model, one["notes"].get(note)) for one in reports)), None)
 
 
 def _share_of_limit(measure: Measure) -> float:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from trainmatrix.base.errors import UsageError
 from trainmatrix.config.rules import Rule
-from trainmatrix.config.scripts import suites_of
+from trainmatrix.config.scripts import known_values, suites_of
 from trainmatrix.config.settings import Settings
 from trainmatrix.config.stacks import Stack
 from trainmatrix.config.suites import MAX_CELLS, Suite
@@ -132,7 +132,7 @@ def _require_placeholders(planned: PlannedCell, suite: Suite, settings: Settings
     if suite.script and planned.outcome != "unsupported":
         values = planned.cell.values | {"seed": str(settings.seed), "scratch": "scratch"}
         try:
-            fill(suite.script, values, [*suite.values(), *(stack.name for stack in settings.stacks if stack.name)])
+            fill(suite.script, values, known_values(suite, settings))
         except ValueError as error:
             raise UsageError(settings.masker([suite]).text(f"In the arguments of {suite.name}: {error}")) from None
 

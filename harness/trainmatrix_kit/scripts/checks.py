@@ -8,6 +8,7 @@ import pytest
 
 from trainmatrix_kit import comparison
 from trainmatrix_kit.cell import IN_STEP, Cell
+from trainmatrix_kit.checks import require
 from trainmatrix_kit.judges.probed import alone, causes, fingerprinting, samples, settings
 from trainmatrix_kit.judges.probed.gradients import Comparison
 from trainmatrix_kit.judges.probed.training import Training
@@ -55,24 +56,19 @@ def script(_script: _Script) -> _Script:
     return _script
 
 
-def _require(wrong: list[str]) -> None:
-    if wrong:
-        pytest.fail("\n".join(wrong), pytrace=False)
-
-
 def test_trains(script: _Script) -> None:
     """Every rank makes its optimizer steps, with finite gradients and weights."""
     own = script.own
     script.cell.record(**{"steps observed": own.steps})
     script.cell.notes["remarks"] = alone.remarks(own, script.runs.steps) + script.runs.changes
-    _require(alone.not_finite(own))
+    require(alone.not_finite(own))
 
 
 def test_took_effect(script: _Script) -> None:
     """The precision, the ranks and the devices are the cell's."""
     cell, own = script.cell, script.own
     cell.record(**alone.summary(own))
-    _require(
+    require(
         alone.against_precision(own, cell.precision, placeholder=script.runs.has_precision_placeholder)
         + alone.against_devices(own, cell.accelerator)
     )
@@ -85,12 +81,12 @@ def test_ranks_agree(script: _Script) -> None:
     if not (count := alone.count_replicated(script.own)):
         pytest.skip("no tensor is on more than one rank")
     script.cell.record(**{"tensors compared": count})
-    _require(alone.between_ranks(script.own))
+    require(alone.between_ranks(script.own))
 
 
 def test_parameters(script: _Script) -> None:
     """Every trainable parameter is in an optimizer, gets a gradient and moves. Frozen ones do not."""
-    _require(alone.parameters_train(script.own))
+    require(alone.parameters_train(script.own))
 
 
 def test_loop(script: _Script) -> None:
@@ -98,7 +94,7 @@ def test_loop(script: _Script) -> None:
     own = script.own
     if own.accounts[0].has_engine:
         pytest.skip("DeepSpeed's engine clears and clips the gradients itself")
-    _require(alone.order_of_loop(own))
+    require(alone.order_of_loop(own))
 
 
 def test_data(script: _Script) -> None:
@@ -106,7 +102,7 @@ def test_data(script: _Script) -> None:
     own = script.own
     if script.cell.devices == 1 and not samples.spans_epochs(own):
         pytest.skip("one device has no other to share the samples with")
-    _require(samples.between_ranks(own) + samples.between_epochs(own))
+    require(samples.between_ranks(own) + samples.between_epochs(own))
 
 
 def test_learning_rates(script: _Script) -> None:
@@ -115,7 +111,7 @@ def test_learning_rates(script: _Script) -> None:
         own, reference = runs.own, runs.reference
     for step, rate in enumerate(settings.highest_rates(own), 1):
         script.cell.track(f"learning rate of step {step}", rate, tolerance=settings.TOLERANCE)
-    _require(settings.against_reference(own, reference))
+    require(settings.against_reference(own, reference))
 
 
 def test_matches_one_device(script: _Script) -> None:
@@ -123,7 +119,7 @@ def test_matches_one_device(script: _Script) -> None:
     cell = script.cell
     with script.running() as runs:
         own, reference, plain = runs.own, runs.reference, runs.plain
-        _require(causes.other_model(own, reference))
+        require(causes.other_model(own, reference))
         compared = Comparison(own, reference, plain, cell.precision)
         apart = causes.other_weights(compared) or causes.other_samples(compared)
         if apart and cell.devices > 1 and not own.accounts[0].seeded_itself:
@@ -147,6 +143,6 @@ def test_matches_one_device(script: _Script) -> None:
     cell.notes["profile"] = compared.profile()
     if compared.findings:
         comparison.record_worst(cell, [finding.deviation for finding in compared.findings])
-    _require(causes.explain(compared))
+    require(causes.explain(compared))
     if why := compared.too_noisy():
         script.inconclusive(why)

@@ -22,7 +22,7 @@ from trainmatrix_kit.probe.injection import STACK_SIGNAL
 from trainmatrix_kit.wire.protocol import SCRIPT_PYTHON, describe_exit
 from trainmatrix_kit.worker import processes
 
-_LAST_LINES, _LONGEST_LINE = 6, 400
+_LAST_LINES, _LONGEST_LINE = 6, 4_000
 # Seconds that other ranks get to show their own errors, after one has failed.
 _GRACE = 1.0
 
@@ -67,7 +67,7 @@ class _Rank:
         self.read()
         lines = [*self._lines, *filter(None, [self._unfinished.decode(errors="replace")])]
         # A long line is left out whole, since a piece of a secret could not be masked.
-        shown = [f"  {line}" if len(line) <= 10 * _LONGEST_LINE else "  (a long line)" for line in lines]
+        shown = [f"  {line}" if len(line) <= _LONGEST_LINE else "  (a long line)" for line in lines]
         return "\n".join(["its last output:", *shown]) if lines else "it printed nothing"
 
     def account(self) -> Account | None:
@@ -119,22 +119,25 @@ def _wait(ranks: Sequence[_Rank], deadline: float, python: str) -> None:
             end = time.monotonic() + _GRACE
             while time.monotonic() < end and any(not rank.output.closed for rank in ranks):
                 _relay(ranks, 0.05)
-            who = "the script" if len(ranks) == 1 else f"rank {failed.number} of the script"
             output = failed.last_output()
             where = f"\nit ran on {python}" if "ModuleNotFoundError" in output else ""
-            raise ScriptError(f"{who} {describe_exit(failed.process.returncode)}; {output}{where}")
+            raise ScriptError(f"{_who(failed, ranks)} {describe_exit(failed.process.returncode)}; {output}{where}")
         # A script that has fewer steps than were asked for reports as it exits, and its exit code counts.
         running = [rank for rank in ranks if rank.process.poll() is None and not Path(f"{rank.file}.stopped").exists()]
         if not running and not any(rank.process.returncode for rank in ranks):
             return
         if running and time.monotonic() > deadline:
             stuck = running[0]
-            who = "the script" if len(ranks) == 1 else f"rank {stuck.number} of the script"
             output, places = stuck.last_output(), [(rank.number, rank.stack()) for rank in running[:3]]
             lines = [f"rank {number} was at {place}" for number, place in places if place]
             raise ScriptError(
-                "\n".join([f"{who} had not made its steps when time ran out; {output}", *lines]), "timed-out"
+                "\n".join([f"{_who(stuck, ranks)} had not made its steps when time ran out; {output}", *lines]),
+                "timed-out",
             )
+
+
+def _who(rank: _Rank, ranks: Sequence[_Rank]) -> str:
+    return "the script" if len(ranks) == 1 else f"rank {rank.number} of the script"
 
 
 def _relay(ranks: Sequence[_Rank], seconds: float) -> None:
@@ -149,8 +152,7 @@ def _accounts(ranks: Sequence[_Rank]) -> list[Account]:
     for rank in ranks:
         account = rank.account()
         if account is None or not account.steps:
-            who = "the script" if len(ranks) == 1 else f"rank {rank.number} of the script"
-            raise ScriptError(f"{who} {_why_no_step(account)}; {rank.last_output()}")
+            raise ScriptError(f"{_who(rank, ranks)} {_why_no_step(account)}; {rank.last_output()}")
         accounts.append(account)
     if len(counts := {len(account.steps) for account in accounts}) > 1:
         short = min(ranks, key=lambda rank: len(accounts[rank.number].steps))

@@ -7,7 +7,6 @@ import os
 import pickle
 import shlex
 import tempfile
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -140,5 +139,4 @@ class Runs:
                 (file := Path(folder, "orders")).write_text(json.dumps(orders))
                 request = replace(request, orders=str(file))
             variables["TRAINMATRIX_SCRATCH"] = str(scratch)
-            deadline = max(self._deadline, time.monotonic())
-            return run_script(words, name.devices, variables, request, deadline, alike=alike)
+            return run_script(words, name.devices, variables, request, self._deadline, alike=alike)

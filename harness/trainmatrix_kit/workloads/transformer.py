@@ -26,9 +26,9 @@ Shapes = dict[str, tuple[int, ...]]
 IGNORE = -100
 #: The layers of each attention that get a LoRA adapter.
 LORA_TARGETS = ("query", "value")
-#: Samples are drawn in chunks of this many, so that a sample does not depend on the size of its dataset.
 # Unscaled, the gradients of activations would underflow.
 _SCALES = {"fp16": 1024.0}
+#: Samples are drawn in chunks of this many, so that a sample does not depend on the size of its dataset.
 _CHUNK = 256
 
 

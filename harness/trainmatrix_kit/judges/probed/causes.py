@@ -79,8 +79,9 @@ def by_design(compared: Comparison) -> list[str]:
     draws = all(step.draws for step in own.accounts[0].steps)
     if first and draws and first.stage == BEFORE_CLIPPING and not _ratio(compared, first):
         trace = Trace(compared, first.step)
-        where = trace.forward() or trace.backward() or ""
-        if trace.is_empty or trace.forward() or "in the loss" in where:
+        forward = trace.forward()
+        where = forward or trace.backward() or ""
+        if trace.is_empty or forward or "in the loss" in where:
             return [
                 "the script draws random numbers in every step, and the runs may have drawn different ones",
                 *filter(None, [where.replace("it begins", "the difference begins")]),
@@ -170,11 +171,11 @@ def _of_gradient(compared: Comparison, wrong: list[Finding]) -> Iterator[str]:
         dynamic = len(weights) < len(samples.batches(own, step))
         where = "the loss or the reduction" if dynamic else "the reduction" if own.devices > 1 else "the accumulation"
         yield f"it begins in {where}: every module agrees, forward and backward"
-        if dynamic and not _near_enough(weights, own, step):
+        if dynamic and not _near_enough(weights, own):
             yield from _mean_of_means(weights)
 
 
-def _near_enough(weights: list[float], own: Training, step: int) -> bool:
+def _near_enough(weights: list[float], own: Training) -> bool:
     """Whether the batches that could be followed have the weight that an average over the ranks needs."""
     return all(math.isclose(weight, own.devices, rel_tol=1e-3) for weight in weights)
 

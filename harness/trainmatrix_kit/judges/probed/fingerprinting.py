@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from trainmatrix_kit.comparison import HEADROOM
 from trainmatrix_kit.judges.probed import samples
-from trainmatrix_kit.judges.probed.gradients import Comparison, span
+from trainmatrix_kit.judges.probed.gradients import Comparison, neighbours, span
 from trainmatrix_kit.judges.probed.training import ZERO
 from trainmatrix_kit.probe.account import ROW_WIDTH, WIDTH
 from trainmatrix_kit.wire.fingerprints import MOST_ENTRIES, SKETCH, Entry, pack
@@ -27,15 +28,14 @@ def _noise(seed: int, count: int) -> Array:
 def fingerprint(compared: Comparison) -> dict[str, Any]:
     own, names = compared.own, compared.names
     shorten = _noise(0, WIDTH * SKETCH).reshape(WIDTH, SKETCH) / math.sqrt(SKETCH)
-    each = -(-len(names) // MOST_ENTRIES) or 1
-    groups = [names[start : start + each] for start in range(0, len(names), each)]
+    groups = neighbours(names, MOST_ENTRIES)
 
     def entry(step: int, group: list[str]) -> Entry:
-        allowances = {name: one for name in group if (one := compared.allowances[step][name]).limit}
+        allowances = [compared.allowances[step][name] for name in group]
         sketch = sum((own.unclipped[step].get(name, ZERO).sketch for name in group), ZERO.sketch) @ shorten
-        size = math.hypot(*(compared.allowances[step][name].size for name in group))
-        spread = [(one.limit or 4 * one.noise) * one.size for one in map(compared.allowances[step].__getitem__, group)]
-        tolerance = _MARGIN * math.hypot(*spread) if allowances else math.inf
+        size = math.hypot(*(one.size for one in allowances))
+        spread = [(one.limit or HEADROOM * one.noise) * one.size for one in allowances]
+        tolerance = _MARGIN * math.hypot(*spread) if any(one.limit for one in allowances) else math.inf
         return Entry(min(size, _LARGEST), tolerance, np.clip(sketch, -_LARGEST, _LARGEST).tolist())
 
     def seen(step: int) -> list[float]:

@@ -214,13 +214,18 @@ class Comparison:
             steps.setdefault(str(finding.step + 1), []).append(finding)
             if (finding.step, finding.stage) == (shown, stage) and finding.tensor:
                 modules.setdefault(finding.tensor.rpartition(".")[0] or finding.tensor, []).append(finding)
-        names, each = list(modules), -(-len(modules) // _MOST_PLOTTED) or 1
-        groups = [names[start : start + each] for start in range(0, len(names), each)]
+        groups = neighbours(list(modules), _MOST_PLOTTED)
         return {
             "steps": [worst(findings, label) for label, findings in steps.items()],
             "modules": [worst([one for name in group for one in modules[name]], span(group)) for group in groups],
             "step": shown + 1,
         }
+
+
+def neighbours(names: list[str], most: int) -> list[list[str]]:
+    """The names in order, in at most that many groups."""
+    each = -(-len(names) // most) or 1
+    return [names[start : start + each] for start in range(0, len(names), each)]
 
 
 def span(names: list[str]) -> str:
