@@ -23,6 +23,17 @@ ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:${PATH} LANG=C.UTF-8
 ENTRYPOINT []
 CMD ["bash"]
 
+# Only for --python VERSION. uv takes that version from the base image if it is there, and otherwise downloads it.
+FROM ${PARENT} AS python
+USER root
+ARG PYTHON
+RUN --mount=type=bind,source=network.sh,target=/run/network.sh \
+    --mount=type=secret,id=network --mount=type=secret,id=ca --mount=type=secret,id=netrc \
+    --mount=type=tmpfs,target=/run/trust \
+    . /run/network.sh \
+    && rm -rf /opt/venv \
+    && UV_PYTHON_INSTALL_DIR=/opt/python /opt/uv/bin/uv venv --no-cache --no-config --python "cpython@$PYTHON" /opt/venv
+
 FROM ${PARENT} AS packages
 USER root
 # The context holds the lock and copies of local packages. It is writable because build backends write into sources.

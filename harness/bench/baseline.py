@@ -16,8 +16,9 @@ from trainmatrix.planning.plan import Build, Plan, PlannedCell
 from trainmatrix.results.junit import read_checks
 from trainmatrix.results.record import Check
 from trainmatrix.runtimes import open_runtime
-from trainmatrix.runtimes.containers import DockerEnvironment
+from trainmatrix.runtimes.containers.engine import Engine
 from trainmatrix.runtimes.containers.launching import created
+from trainmatrix.runtimes.containers.runtime import ContainerEnvironment
 from trainmatrix.stacks.needs import Needs, RuntimeOptions
 
 # An image without torchrun gets a loop in its place, which is faster than any framework's launcher.
@@ -37,16 +38,21 @@ cat /tmp/0.xml
 """
 
 
-def environment_of(suite: Suite, *overrides: str) -> DockerEnvironment:
+def environment_of(suite: Suite, *overrides: str) -> ContainerEnvironment:
     options = RuntimeOptions(run="bench", accelerator="cpu", base_image=load_settings().base_image)
     with open_runtime("docker", options) as runtime:
         environment = runtime.prepare(Needs.of(Build(suite, Stack(overrides=overrides))), lambda _: None)
-    assert isinstance(environment, DockerEnvironment)
+    assert isinstance(environment, ContainerEnvironment)
     return environment
 
 
-def in_container(environment: DockerEnvironment, command: list[str], env: dict[str, str]) -> bytes:
-    with created(environment.engine, environment.container(command, env, ())) as container:
+def engine_of(environment: ContainerEnvironment) -> Engine:
+    assert isinstance(environment.origin.store, Engine)
+    return environment.origin.store
+
+
+def in_container(environment: ContainerEnvironment, command: list[str], env: dict[str, str]) -> bytes:
+    with created(engine_of(environment), environment.container(command, env, ())) as container:
         return subprocess.run(["docker", "start", "--attach", container], capture_output=True).stdout
 
 
@@ -55,12 +61,12 @@ def run(plan: Plan, suite: Suite, jobs: int) -> tuple[float, dict[str, list[Chec
     environment = environment_of(suite)
     cells = [planned for planned in plan.cells if planned.runs and planned.cell.suite == suite.name]
     began = time.perf_counter()
-    with closing(environment.engine.api), ThreadPoolExecutor(jobs) as pool:
+    with closing(engine_of(environment).api), ThreadPoolExecutor(jobs) as pool:
         checks = list(pool.map(lambda planned: _run_cell(environment, suite, planned), cells))
     return time.perf_counter() - began, {planned.id: own for planned, own in zip(cells, checks, strict=True)}
 
 
-def _run_cell(environment: DockerEnvironment, suite: Suite, planned: PlannedCell) -> list[Check]:
+def _run_cell(environment: ContainerEnvironment, suite: Suite, planned: PlannedCell) -> list[Check]:
     left_out = [glob.strip("*") or "test" for globs, _ in planned.skips for glob in globs]
     env = {
         **suite.env_on("cpu"),

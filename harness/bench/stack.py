@@ -4,12 +4,12 @@ import compileall
 import shutil
 from pathlib import Path
 
-from baseline import environment_of, in_container
+from baseline import engine_of, environment_of, in_container
 from figures import spread, trainmatrix
 
 import trainmatrix as package
 from trainmatrix.config.suites import find_suites
-from trainmatrix.runtimes.containers import DockerEnvironment
+from trainmatrix.runtimes.containers.runtime import ContainerEnvironment
 
 _IMPORT = "import time; began = time.perf_counter(); import torch; print(time.perf_counter() - began)"
 _VERSION = "from importlib.metadata import version; print(version('lightning'))"
@@ -59,7 +59,7 @@ def rebuilds(scratch: Path) -> bool:
     return kept and added < _OWN_LAYER and not edited.built
 
 
-def _layers(environment: DockerEnvironment) -> list[tuple[int, int]]:
+def _layers(environment: ContainerEnvironment) -> list[tuple[int, int]]:
     """When each was made, and its size, from the lowest up."""
-    history = environment.engine.api.history(environment.image_digest)  # type: ignore[no-untyped-call]
+    history = engine_of(environment).api.history(environment.image_digest)  # type: ignore[no-untyped-call]
     return [(layer["Created"], layer["Size"]) for layer in reversed(history)]

@@ -1,4 +1,15 @@
-"""The environment variables that make a process a rank, as torchrun sets them."""
+"""Making a process a rank, as torchrun does. `python -m trainmatrix_kit.launcher N COMMAND...` needs no torch."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from trainmatrix_kit.ports import reserve_ports
+
+_SHELL = re.compile(r"(ba|da|k|z)?sh")
 
 
 def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:
@@ -19,3 +30,32 @@ def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:
 
 
 LAUNCHER_VARIABLES = frozenset(rank_variables(0, 1, 0))
+
+
+def expanded(command: Sequence[str], env: Mapping[str, str] = os.environ) -> list[str]:
+    """With each $NAME and ${NAME} that is set filled in. The program of `sh -c` or `python -c` reads its own."""
+    names, words = [os.path.basename(word) for word in command], []
+    for place, word in enumerate(command):
+        after_c = place > 1 and re.fullmatch(r"-[a-zA-Z]*c", command[place - 1])
+        before = names[: place - 1]
+        if not (after_c and "-m" not in before and any(_SHELL.fullmatch(name) or "python" in name for name in before)):
+            word = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda found: env.get(found[1] or found[2], found[0]), word)
+        words.append(word)
+    return words
+
+
+def launch(devices: int, command: Sequence[str]) -> int:
+    """Returns the exit code of the first rank that fails, and ends the others."""
+    with reserve_ports() as port:
+        envs = [os.environ | rank_variables(rank, devices, port) for rank in range(devices)]
+        ranks = [subprocess.Popen(expanded(command, env), env=env) for env in envs]
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            time.sleep(0.05)
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+        return next(filter(None, codes), 0)
+
+
+if __name__ == "__main__":
+    sys.exit(launch(int(sys.argv[1]), sys.argv[2:]))

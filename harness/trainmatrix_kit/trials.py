@@ -2,7 +2,7 @@
 
 import gc
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from trainmatrix_kit.exchange import EveryRankError
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.loaders import Loaded
 from trainmatrix_kit.resizing import ResizedJob, run_on_extra_ranks
+from trainmatrix_kit.wire.protocol import JOBS, JOBS_VARIABLE
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class Trials:
 
     def train(self, job: Job) -> list[Trained]:
         """Each rank's account. The result is cached, so checks that share a job train it only once."""
+        self._list(job)
         if job not in self._trained:
             if job.devices != self.cell.devices and self.cell.processes > 1:
                 results = run_on_extra_ranks(self.cell, job.devices, ResizedJob(self._nodeid, job))
@@ -55,6 +57,7 @@ class Trials:
 
     def attempt(self, job: Job, *, new_processes: bool = False) -> list[Trained]:
         """Like `train`, but never cached. It raises `EveryRankError` where the ranks can go on to another job."""
+        self._list(job)
         if self.cell.processes == self.cell.devices and (new_processes or job.devices != self.cell.devices):
             try:
                 results = run_on_extra_ranks(self.cell, job.devices, ResizedJob(self._nodeid, job))
@@ -66,6 +69,7 @@ class Trials:
 
     def load(self, job: Job) -> list[Loaded]:
         """The batches that each rank's loader gave. It raises as `attempt` does."""
+        self._list(job)
         adapter: Any = self.adapter
         return _by_rank(self.cell.gather_call(lambda: adapter.load(job)), Loaded, job)
 
@@ -74,6 +78,13 @@ class Trials:
         if not hasattr(self.adapter, "read"):
             return None
         return _by_rank(self.cell.gather(self.adapter.read(job)), Reading, job)
+
+    def _list(self, job: Job) -> None:
+        if os.environ.get(JOBS_VARIABLE):
+            listed = self.cell.notes.setdefault("evidence", {}).setdefault(JOBS, [])
+            values = {field.name: repr(getattr(job, field.name)) for field in fields(job)}
+            settings = {name: value.replace(str(self.cell.scratch), "SCRATCH") for name, value in values.items()}
+            listed += [] if settings in listed else [settings]
 
 
 @cache

@@ -20,10 +20,11 @@ from support.packages import write_project
 from support.runs import Project, matrix, wait_for
 from trainmatrix.base.errors import BuildError, MachineryError
 from trainmatrix.base.resources import IMAGES
-from trainmatrix.runtimes.containers import DockerRuntime
 from trainmatrix.runtimes.containers.attached import AttachedWorker
-from trainmatrix.runtimes.containers.engine import connect, image_variables
+from trainmatrix.runtimes.containers.engine import connect
+from trainmatrix.runtimes.containers.engines import DockerRuntime
 from trainmatrix.runtimes.containers.launching import OWNER_LABEL, Containers, created, gpu_requests, owner, variables
+from trainmatrix.runtimes.containers.specs import image_variables
 from trainmatrix.stacks.needs import Needs, RuntimeOptions
 from trainmatrix.workflows.clean import old_containers, old_images
 
@@ -193,7 +194,7 @@ def test_without_a_gpu_the_base_is_not_nvidias(engine, tmp_path, monkeypatch):
     def refuse(_, name):
         raise MachineryError(name)
 
-    monkeypatch.setattr("trainmatrix.runtimes.containers.building.inspect_image", refuse)
+    monkeypatch.setattr("trainmatrix.runtimes.containers.engine.Engine.inspect", refuse)
     for accelerator, base in ("cpu", "ubuntu:24.04"), ("cuda", "nvidia/cuda:13.0.2-devel-ubuntu24.04"):
         with runtime(base_image=None, accelerator=accelerator) as opened, pytest.raises(MachineryError, match=base):
             opened.prepare(Needs(suite="tiny", directory=tmp_path), pytest.fail)

@@ -214,7 +214,7 @@ def test_paddle_is_not_for_linux_on_arm(asked, accelerator):
 
 def test_an_image_whose_python_is_too_new_skips_only_the_suites_without_wheels():
     target = container_target("new", "3.14.2", "x86_64", "2.43")
-    with pytest.raises(NotForThisPlatformError, match=r"no wheel for Python 3\.14.*--base-image"):
+    with pytest.raises(NotForThisPlatformError, match=r"no wheel for Python 3\.14.*--python"):
         recipe(IMAGES, image="paddle", target=target)
     assert recipe(IMAGES, image="ray", target=target).name == "ray"
 

@@ -13,8 +13,8 @@ from uv import find_uv_bin
 from support.packages import write_image
 from trainmatrix.base.errors import NotForThisPlatformError
 from trainmatrix.base.resources import IMAGES
-from trainmatrix.runtimes.containers import DockerRuntime
 from trainmatrix.runtimes.containers.engine import connect
+from trainmatrix.runtimes.containers.engines import DockerRuntime
 from trainmatrix.stacks.images import image_names, load_image
 from trainmatrix.stacks.needs import Needs, RuntimeOptions
 

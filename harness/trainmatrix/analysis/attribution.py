@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from trainmatrix.analysis.descriptions import Describer
 from trainmatrix.base.text import first_line, plural, some
-from trainmatrix.results.outcomes import Failure, failures
-from trainmatrix.results.record import WENT_WRONG, Record
+from trainmatrix.results.outcomes import PASSING, Failure, failures
+from trainmatrix.results.record import WENT_WRONG, CellResult, Outcome, Record
+from trainmatrix_kit.wire.names import STACK
 
 MOST_CAUSES = 20
 
@@ -20,12 +21,15 @@ class Cause:
     example: Failure
     cells: list[str]
     description: str | None
+    # The one stack that has it, where the same cells ran on another too.
+    stack: str | None = None
 
     @property
     def where(self) -> str:
+        only = f"only on stack {self.stack}, " if self.stack else ""
         if self.description is None:
-            return some(self.cells)
-        return f"{self.description} ({plural(len(self.cells), 'cell')})"
+            return only + some([cell.replace(f"+{STACK}={self.stack}", "") for cell in self.cells])
+        return f"{only}{self.description} ({plural(len(self.cells), 'cell')})"
 
     @property
     def what(self) -> str:
@@ -52,14 +56,39 @@ def attribute(record: Record) -> Attribution:
     if not groups:
         return Attribution(overall=None, causes=[], left_out=0)
     describer = Describer(record)
+    by_id: dict[str, list[CellResult]] = defaultdict(list)
+    for cell in record.cells:
+        by_id[_without_stack(cell)].append(cell)
     causes = []
     for group in sorted(groups.values(), key=len, reverse=True)[:MOST_CAUSES]:
         cells = [failure.cell.id for failure in group]
-        causes.append(Cause(example=group[0], cells=cells, description=describer.describe(cells)))
+        if stack := _only_stack(group, by_id):
+            own = [cell for cell in record.cells if cell.axes.get(STACK) == stack]
+            description = Describer(record.model_copy(update={"cells": own})).describe(cells) if cells[1:] else None
+        else:
+            description = describer.describe(cells)
+        causes.append(Cause(example=group[0], cells=cells, description=description, stack=stack))
     wrong = [failure.cell.id for group in groups.values() for failure in group]
     shared = describer.describe(wrong, parts=1) if len(groups) > 1 else None
     overall = shared and f"{shared} ({plural(len(wrong), 'cell')}), in {len(groups):,} ways"
     return Attribution(overall=overall, causes=causes, left_out=len(groups) - len(causes))
+
+
+def _without_stack(cell: CellResult) -> str:
+    return name.with_axis(STACK, None).id if STACK in cell.axes and (name := cell.name) else cell.id
+
+
+def _only_stack(group: list[Failure], twins: dict[str, list[CellResult]]) -> str | None:
+    """The stack of all these failures, if another stack has passed what failed in each of them."""
+
+    def passes(twin: CellResult, failure: Failure) -> bool:
+        if twin.outcome in PASSING or not failure.check:
+            return twin.outcome in PASSING | {Outcome.KNOWN_ISSUE}
+        return any(check.name == failure.check.name and check.outcome == "passed" for check in twin.checks)
+
+    stacks = {failure.cell.axes.get(STACK) for failure in group}
+    cleared = all(any(passes(twin, each) for twin in twins[_without_stack(each.cell)]) for each in group)
+    return stacks.pop() if len(stacks) == 1 and cleared else None
 
 
 def _signature(failure: Failure) -> tuple[str, str]:

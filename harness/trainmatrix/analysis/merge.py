@@ -8,12 +8,14 @@ from pathlib import Path
 
 from trainmatrix import __version__
 from trainmatrix.analysis.merge_inputs import Input, Inputs, read_inputs
+from trainmatrix.analysis.merge_stacks import kept_apart
 from trainmatrix.base.errors import MachineryError, UsageError
 from trainmatrix.base.files import inside
 from trainmatrix.base.text import plural, some
 from trainmatrix.results import journal
 from trainmatrix.results.drift import against_baseline, undecided
 from trainmatrix.results.junit_record import UNKNOWN
+from trainmatrix.results.outcomes import unproved_stacks
 from trainmatrix.results.record import Attempt, CellResult, Machine, Outcome, Record, Shard, StackRecord, SuiteStack
 from trainmatrix.results.store import RECORD
 
@@ -38,7 +40,7 @@ def merge(paths: Sequence[Path], out: Path, *, strict: bool = False) -> Record:
 
 
 def combine(inputs: Inputs, *, strict: bool = False) -> Record:
-    sources = inputs.sources
+    sources, apart = kept_apart(inputs.sources)
     runs = [source.record for source in sources if source.folder is not None]
     records = [source.record for source in sources]
     cells = _cells(sources)
@@ -49,13 +51,16 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
     stack, notes = _stack(sources)
     planned = dict.fromkeys(name for run in runs if run.shard for name in run.shard.cells if name in cells)
     baseline = next((run.baseline for run in runs if run.baseline), None)
-    judged = against_baseline([cells[name] for name in planned | dict.fromkeys(cells)], baseline)
-    problems += undecided(judged)
+    baselines = {suite: name for run in reversed(runs) for suite, name in run.baselines.items()}
+    judged = against_baseline(
+        [cells[name] for name in planned | dict.fromkeys(cells)], lambda suite: baselines.get(suite, baseline)
+    )
+    problems += [*undecided(judged), *unproved_stacks(judged)]
     seeds = sorted({run.seed for run in runs})
     if len(seeds) > 1:
         notes.append(f"the runs used different seeds: {some([str(seed) for seed in seeds], 10)}")
     return Record(
-        runtime=_joined(run.runtime for run in runs) or UNKNOWN,
+        runtime=_joined(name for run in runs for name in run.runtime.split("+")) or UNKNOWN,
         accelerator=_joined(run.accelerator for run in runs) or UNKNOWN,
         run=f"merge of {plural(len(sources), 'input')}",
         version=__version__,
@@ -67,9 +72,10 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
         overrides=list(dict.fromkeys(requirement for run in runs for requirement in run.overrides)),
         env={name: _joined(each.env[name] for each in runs if name in each.env) for run in runs for name in run.env},
         problems=list(dict.fromkeys([*problems, *(problem for run in records for problem in run.problems)])),
-        notes=list(dict.fromkeys([*inputs.notes, *notes, *(note for run in runs for note in run.notes)])),
+        notes=list(dict.fromkeys([*inputs.notes, *apart, *notes, *(note for run in runs for note in run.notes)])),
         stack=stack,
         baseline=baseline,
+        baselines=baselines,
         cells=judged,
     )
 
@@ -119,6 +125,8 @@ def _stack(sources: Sequence[Input]) -> tuple[StackRecord, list[str]]:
             elif (stack.python or stack.packages) and _comparable(stack) != _comparable(first):
                 suites[f"{name} ({source.name})"] = stack
                 notes.append(f"{name} ran on other packages or tests in {source.name} than in the first run")
+            else:
+                suites[name] = first.model_copy(update={"imported": sorted({*first.imported, *stack.imported})})
     return StackRecord(machines=machines, suites=suites), notes
 
 

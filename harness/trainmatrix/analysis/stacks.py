@@ -36,6 +36,7 @@ def facts(record: Record) -> Facts:
             (name, "NCCL"): suite.nccl or "",
             (name, "environment"): suite.environment,
             (name, "image"): suite.image_digest or "",
+            (name, "added"): ", ".join(f"{package} {version}" for package, version in suite.added.items()),
             (name, "test sources"): suite.sources,
         }
     return {key: value for key, value in found.items() if value}

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -26,6 +27,26 @@ def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink(missing_ok=True)
+
+
+def require_empty(flag: str, folder: Path) -> None:
+    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UsageError(f"{flag} {folder} exists and is no empty folder. Nothing is overwritten; name another.")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill. Its files appear in `path`, which is absent or empty, only if the block ends without error."""
+    made = not path.exists()
+    (partial := path.absolute() / f".{uuid.uuid4().hex}.partial").mkdir(parents=True)
+    try:
+        yield partial
+        for child in [*partial.iterdir()]:
+            child.rename(path / child.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        if made and not any(path.iterdir()):
+            path.rmdir()
 
 
 def read_file(path: Path, limit: int) -> bytes:

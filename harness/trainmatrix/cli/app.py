@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainmatrix import __version__
-from trainmatrix.cli import investigating, reading, running, upkeep
+from trainmatrix.cli import building, investigating, reading, running, upkeep
 from trainmatrix.cli.options import with_settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -27,7 +27,8 @@ def trainmatrix(
 
 
 for command in (
-    *(running.run, running.check, running.plan, running.build, reading.report, reading.merge, reading.compare),
-    *(investigating.bisect, investigating.selftest, upkeep.doctor, upkeep.init, running.shell, upkeep.clean),
+    *(running.run, running.check, running.plan, building.build, reading.report, reading.merge, reading.compare),
+    *(investigating.bisect, investigating.repro, investigating.selftest),
+    *(upkeep.doctor, upkeep.init, running.shell, upkeep.clean),
 ):
     app.command()(with_settings(command))

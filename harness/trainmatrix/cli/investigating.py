@@ -1,12 +1,13 @@
 """The commands that run cells many times to answer a question."""
 
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trainmatrix.base.errors import MachineryError
-from trainmatrix.cli.options import Flags
+from trainmatrix.cli.options import Flags, chooses_runtime
 from trainmatrix.config.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -22,10 +23,15 @@ def bisect(
     patterns: Annotated[list[str], typer.Argument(metavar="PATTERN...", help="The cells that break.")],
     package: Annotated[str, typer.Option("--package", metavar="NAME", help="The package whose releases to try.")],
     good: Annotated[str, typer.Option("--good", metavar="VERSION", help="A release with which the cells pass.")],
-    bad: Annotated[str, typer.Option("--bad", metavar="VERSION", help="A later one with which they do not.")],
+    bad: Annotated[
+        str,
+        typer.Option(
+            "--bad", metavar="VERSION", help="One with which they do not. If it is the older, the fix is found."
+        ),
+    ],
     pre: Annotated[bool, typer.Option("--pre", help="Try pre-releases too.")] = False,
 ) -> None:
-    """Find the first release of a package that breaks the cells."""
+    """Find the first release of a package that breaks the cells, or that fixes them."""
     import os
 
     from trainmatrix.cli.progress import Terminal, show_progress
@@ -69,12 +75,85 @@ def _print_answer(
     if not bad.exit_code():
         say(console, f"\n{results[boundary.first_bad].why}")
     # A release may bring other versions of its dependencies, and one of those may be the cause.
-    print_differences([each for each in differences(good, bad) if each.package], console)
-    say(console, f"\nlast good release: {package} {boundary.last_good}")
-    say(console, f"first bad release: {package} {boundary.first_bad}", "bold")
+    moved = differences(bad, good) if boundary.last_good > boundary.first_bad else differences(good, bad)
+    print_differences([each for each in moved if each.package], console)
+    if fixed := boundary.last_good > boundary.first_bad:
+        say(console, f"\nlast bad release: {package} {boundary.first_bad}")
+        say(console, f"first good release: {package} {boundary.last_good}, which fixed it", "bold")
+    else:
+        say(console, f"\nlast good release: {package} {boundary.last_good}")
+        say(console, f"first bad release: {package} {boundary.first_bad}", "bold")
     if boundary.untestable:
         untestable = some([str(release) for release in boundary.untestable], 10)
-        say(console, f"{untestable} could not be tested, so the fault may have begun there", "yellow")
+        say(
+            console,
+            f"{untestable} could not be tested, so the fault may have {'ended' if fixed else 'begun'} there",
+            "yellow",
+        )
+
+
+def repro(
+    flags: Flags,
+    cell: Annotated[str, typer.Argument(metavar="CELL", help="The cell's name, or a pattern that matches only it.")],
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")] = Path("repro"),
+) -> None:
+    """Run one cell, and write a folder that shows its failure to someone who has no trainmatrix."""
+    import shlex
+    from dataclasses import replace
+
+    from trainmatrix.base.files import require_empty
+    from trainmatrix.base.secrets import masking_errors
+    from trainmatrix.cli.progress import Terminal, show_progress
+    from trainmatrix.execution.builds import runtime_for
+    from trainmatrix.execution.by_hand import only_cell
+    from trainmatrix.planning.plan import plan_here
+    from trainmatrix.reports.terminal import print_failures, say
+    from trainmatrix.results.record import Outcome
+    from trainmatrix.stacks.needs import Needs
+    from trainmatrix.workflows.repro import Reproducer
+    from trainmatrix.workflows.run import execute
+    from trainmatrix_kit.wire.protocol import JOBS_VARIABLE
+
+    require_empty("--out", out)
+    settings = _settings_for(cell, flags | {"patterns": [cell], "shard": "1/1", "quick": False})
+    plan, console = plan_here(settings), Terminal()
+    planned = only_cell(plan, cell)
+    listing = replace(plan, cells=(replace(planned, env={**planned.env, JOBS_VARIABLE: "1"}),))
+    with show_progress(console, auto_runtime=chooses_runtime(settings)) as progress:
+        record = execute(settings, listing, watchers=[progress], latest=False)
+    if record.interrupted:
+        raise typer.Exit(130)
+    result = record.cells[0]
+    if result.outcome in (Outcome.SKIPPED, Outcome.UNSUPPORTED, Outcome.NOT_RUN):
+        why = next(iter(record.problems), result.reason)
+        raise MachineryError(f"There is nothing to show: {result.id} is {result.outcome}. {why}")
+    print_failures(record, console)
+    build = plan.builds[planned.cell.build]
+    with (
+        masking_errors(settings.masker([build.suite])),
+        runtime_for(settings, plan.hardware, record.run, [build]) as opened,
+    ):
+        environment = opened.prepare(Needs.of(build), lambda _: None)
+        reproducer = Reproducer(settings=settings, plan=plan, record=record, environment=environment)
+        reproducer.write(out)
+    if not reproducer.failures():
+        say(console, f"\n{result.id} {result.outcome} here, so the folder shows no failure.", "yellow")
+    say(console, f"\nWrote {out}. Its ISSUE.md is the text of a report. To try it, in a new environment:")
+    say(console, f"  cd {shlex.quote(str(out))} && pip install -r requirements.txt && python repro.py")
+
+
+def _settings_for(cell: str, flags: Flags) -> Settings:
+    """A cell of a stack that only the latest run's --versions named gets that run's settings."""
+    from trainmatrix.execution.resume import latest_run
+    from trainmatrix.results.store import LATEST
+
+    settings = load_settings(flags)
+    if "+stack=" not in cell or settings.versions or not (settings.results / LATEST).exists():
+        return settings
+    earlier = latest_run(settings.results)
+    if not earlier.settings().get("versions") or all(each.id != cell for each in earlier.history.start.cells):
+        return settings
+    return load_settings(flags, earlier.settings())
 
 
 def selftest(
@@ -103,7 +182,7 @@ def selftest(
     if not (plantings := [one for one in chosen if one.planned.runs]):
         raise MachineryError("This machine can run none of the faults' cells. Try --accelerator cpu.")
     say(console, "Cells named CELL+fault=NAME have a fault planted, and should fail.")
-    with show_progress(console, auto_runtime=settings.runtime == "auto") as progress:
+    with show_progress(console, auto_runtime=chooses_runtime(settings)) as progress:
         record = execute(settings, with_controls(plan, plantings), watchers=[progress], latest=False)
 
     detections = list(judge(plantings, record))

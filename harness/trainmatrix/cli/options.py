@@ -16,6 +16,15 @@ Flags = dict[str, Any]
 _KINDS = {None: bool, "N": int, "SECONDS": float, "DIR": Path}
 
 
+def chooses_runtime(settings: Settings) -> bool:
+    """Whether it is only an engine's answer that decides the runtime."""
+    return (
+        settings.runtime == "auto"
+        and not settings.export
+        and not any(one.as_it_is or one.interpreter for one in settings.stacks)
+    )
+
+
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """The function that typer calls for a command. A command that takes settings gets them as its `flags`."""
     own = dict(inspect.signature(command).parameters)

@@ -46,10 +46,10 @@ def show_progress(console: Console, *, auto_runtime: bool = False) -> Iterator["
 
 def runtime_line(name: str, accelerator: str, auto: bool) -> str:
     if name == "path":
-        return "runtime: path (the script runs on the python of the PATH)"
+        return "runtime: path (your own interpreter, as it is)"
     why = "a Docker engine answers" if name == "docker" else "no Docker engine answers"
     why = "containers cannot use mps" if accelerator == "mps" else why
-    return f"runtime: {name} (chosen because {why})" if auto else f"runtime: {name}"
+    return f"runtime: {name} (chosen because {why})" if auto and name in ("docker", "venv") else f"runtime: {name}"
 
 
 class Progress:

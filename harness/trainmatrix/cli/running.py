@@ -1,4 +1,4 @@
-"""The commands that plan, build and run cells."""
+"""The commands that plan and run cells."""
 
 import json
 import shlex
@@ -9,12 +9,12 @@ import typer
 
 from trainmatrix.base.errors import MachineryError, UsageError
 from trainmatrix.base.secrets import masking_errors
-from trainmatrix.cli.options import Flags
+from trainmatrix.cli.options import Flags, chooses_runtime
 from trainmatrix.config.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from trainmatrix.execution.resume import Earlier
-    from trainmatrix.planning.plan import Plan, PlannedCell
+    from trainmatrix.planning.plan import Plan
 
 
 def run(
@@ -61,7 +61,7 @@ def _run(flags: Flags, *, resume: bool, failed: bool) -> None:
             # What is left of a shard is no longer that shard of its plan.
             settings, plan = settings.replace(shard=None), _failed_cells(earlier, plan)
         say(console, f"accelerator: {site.hardware}")
-        with show_progress(console, auto_runtime=settings.runtime == "auto") as progress:
+        with show_progress(console, auto_runtime=chooses_runtime(settings)) as progress:
             record = execute(settings, plan, watchers=[progress], open_executor=site.open_executor, resume=resumed)
     print_summary(record, console)
     say(console, f"report: {settings.results / record.run / 'report.html'}")
@@ -120,58 +120,6 @@ def plan(
     print(f"{len(made.cells)} cells on {site.hardware}: {tally}")
 
 
-def build(
-    flags: Flags,
-    names: Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...", help="Default: all.")] = None,
-) -> None:
-    """Build the suites' images or environments, and run nothing."""
-    import contextlib
-    import queue
-
-    from trainmatrix.base.processes import catch_interruptions
-    from trainmatrix.cli.progress import Terminal, runtime_line, show_progress
-    from trainmatrix.execution.builds import BuildQueue, BuildUpdate, Built, runtime_for
-    from trainmatrix.execution.executor import Building, Unavailable
-    from trainmatrix.planning.plan import plan_here
-    from trainmatrix.reports.terminal import say
-    from trainmatrix.results.store import new_run_name
-
-    settings = load_settings(flags | {"patterns": names or ["*"], "shard": "1/1"})
-    plan, console = plan_here(settings), Terminal()
-    masker = settings.masker(plan.suites.values())
-    inbox: queue.SimpleQueue[BuildUpdate] = queue.SimpleQueue()
-    left, failures = len(plan.builds), []
-    with (
-        masking_errors(masker),
-        catch_interruptions() as interruption,
-        runtime_for(settings, plan.hardware, new_run_name(), plan.builds.values()) as opened,
-        show_progress(console) as progress,
-        contextlib.closing(BuildQueue(opened, plan.builds, inbox.put)),
-    ):
-        say(console, runtime_line(opened.name, plan.hardware.accelerator, settings.runtime == "auto"))
-        while left and not interruption.requested:
-            try:
-                update = inbox.get(timeout=0.1)
-            except queue.Empty:
-                continue
-            left -= isinstance(update, Built | Unavailable)
-            match update:
-                case Building():
-                    progress(Building(update.build, masker.value(update.line)))
-                case Built(name, environment):
-                    say(console, f"{name}: {environment.name} {'was built' if environment.built else 'is up to date'}")
-                case Unavailable(skipped=True):
-                    say(console, masker.text(f"{update.build} is skipped: {update.reason}"), "yellow")
-                case Unavailable():
-                    failures.append(f"{update.build} could not be built: {update.reason}")
-                case _:
-                    raise update
-    if interruption.requested:
-        raise typer.Exit(130)
-    if failures:
-        raise MachineryError(masker.text("\n".join(failures)))
-
-
 def shell(
     flags: Flags,
     cell: Annotated[str, typer.Argument(metavar="CELL", help="The cell's name, or a pattern that matches only it.")],
@@ -180,6 +128,7 @@ def shell(
     import sys
     import time
 
+    from trainmatrix.execution import by_hand
     from trainmatrix.execution.builds import runtime_for
     from trainmatrix.execution.sites.leases import open_leases
     from trainmatrix.planning.plan import plan_here
@@ -193,7 +142,7 @@ def shell(
     def print_line(line: str) -> None:
         print(masker.text(line), file=sys.stderr)
 
-    planned = _only_cell(plan, cell)
+    planned = by_hand.only_cell(plan, cell)
     if not planned.runs:
         print_line(f"A run would leave this cell {planned.outcome}: {planned.reason}")
     choices = [gpu.uuid for gpu in plan.hardware.eligible(planned.cell.devices, planned.capability)]
@@ -210,33 +159,8 @@ def shell(
         while gpus is None:
             time.sleep(0.5)
             gpus = leases.take(choices, count)
-        print_line(f"{planned.id} in {environment.name}. Run its checks with: {_how_to_run(plan, planned)}")
-        code = environment.shell(_variables(plan, settings, planned), gpus)
+        print_line(
+            f"{planned.id} in {environment.name}. Run its checks with: {by_hand.launch_line(plan, settings, planned)}"
+        )
+        code = environment.shell(by_hand.variables(plan, settings, planned), gpus)
     raise typer.Exit(code)
-
-
-def _only_cell(plan: "Plan", pattern: str) -> "PlannedCell":
-    if len(plan.cells) != 1:
-        example = next((planned for planned in plan.cells if planned.runs), plan.cells[0])
-        raise UsageError(f"{pattern!r} matches {len(plan.cells)} cells. Name one, such as {example.id}.")
-    return plan.cells[0]
-
-
-def _how_to_run(plan: "Plan", planned: "PlannedCell") -> str:
-    if command := plan.suites[planned.cell.suite].command:
-        return shlex.join(command)
-    return "pytest" if planned.ranks == 1 else f"pytest, under a launcher that starts {planned.ranks} ranks"
-
-
-def _variables(plan: "Plan", settings: Settings, planned: "PlannedCell") -> dict[str, str]:
-    return {
-        "OMP_NUM_THREADS": "1",
-        "PYTEST_PLUGINS": "trainmatrix_kit.plugin",
-        "PYTEST_ADDOPTS": "-p no:cacheprovider",
-        **plan.builds[planned.cell.build].env_on(plan.hardware.accelerator),
-        **planned.env,
-        **planned.cell.variables(),
-        "TRAINMATRIX_ACCELERATOR": plan.hardware.accelerator,
-        "TRAINMATRIX_SEED": str(settings.seed),
-        "TRAINMATRIX_THOROUGH": str(int(settings.thorough)),
-    }

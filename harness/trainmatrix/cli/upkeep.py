@@ -68,11 +68,13 @@ def clean(
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="List what would go, and remove nothing.")] = False,
 ) -> None:
     """Remove this tool's old runs, images, environments and orphaned containers. What a run is using stays."""
+    import contextlib
     import itertools
     import math
     import time
 
     from trainmatrix.runtimes.containers.engine import connect
+    from trainmatrix.runtimes.containers.podman import Podman
     from trainmatrix.workflows import clean as leftovers
 
     if sum([days is not None, everything, containers]) > 1:
@@ -89,7 +91,9 @@ def clean(
         found += [] if containers else [leftovers.old_images(engine, before)]
     if not containers:
         runs = leftovers.old_runs(settings.results, before, keep_latest=not everything)
-        found += [leftovers.old_environments(before), leftovers.old_clones(before), runs]
+        found += [leftovers.old_environments(before), leftovers.old_files(before), leftovers.old_clones(before), runs]
+        with contextlib.suppress(MachineryError):
+            found.append(leftovers.old_podman_images(Podman(), before))
 
     removed = set()
     for leftover in itertools.chain(*found):

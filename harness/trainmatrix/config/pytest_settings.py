@@ -3,6 +3,7 @@
 import configparser
 import os
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
 _DEDICATED = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
@@ -13,6 +14,15 @@ _PROJECT = ("pyproject.toml", "setup.py")
 def settings_file(folder: Path) -> Path | None:
     files = [path for name in (*_DEDICATED, *_SHARED) if os.path.isfile(path := folder / name)]
     return next((path for path in files if path.name in _DEDICATED or _has_section(path)), None)
+
+
+def project_of(tests: Sequence[Path]) -> Path:
+    """The nearest folder around these tests that has pytest's settings, is a package or is a git checkout."""
+    shared = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in tests]))
+    for folder in (shared, *shared.parents[:-1]):
+        if settings_file(folder) or any(os.path.exists(folder / name) for name in (*_PROJECT, ".git")):
+            return folder
+    return shared
 
 
 def unused_above(folder: Path) -> list[Path]:

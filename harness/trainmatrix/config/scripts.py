@@ -14,7 +14,7 @@ def suites_of(settings: Settings) -> list[Suite]:
 
 def known_values(suite: Suite, settings: Settings) -> list[str]:
     """What a placeholder such as `{bf16:--bf16}` may ask for."""
-    matrix, stacks = suite.matrix, [stack.name for stack in settings.stacks if stack.name]
+    matrix, stacks = suite.matrix, [stack.name for stack in settings.stacks_for(suite) if stack.name]
     return [*matrix.strategy, *matrix.precision, *chain(*matrix.axes.values()), *stacks]
 
 

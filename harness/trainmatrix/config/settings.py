@@ -16,17 +16,18 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from trainmatrix.base.errors import UsageError
 from trainmatrix.base.secrets import Masker, secret_arguments
 from trainmatrix.config.rules import ACCELERATORS
-from trainmatrix.config.stacks import Env, Overrides, Stack, Stacks, Versions, stacks_of
+from trainmatrix.config.stacks import Env, Overrides, Python, Stack, Stacks, Versions, stacks_of
 from trainmatrix.config.suites import MAX_DEVICES, MAX_STEPS, Suite, command_words
 from trainmatrix.config.tables import (
     BadKeyError,
+    FilePath,
     Flag,
     Positive,
     Several,
@@ -42,22 +43,25 @@ from trainmatrix.config.tables import (
     whole,
 )
 
-RUNTIMES = ("auto", "docker", "venv", "current", "path")
+RUNTIMES = ("auto", "docker", "podman", "apptainer", "venv", "current", "path")
 MAX_SHARDS = 10_000
 
 # The variables of these axes tell a cell which one it is, and tables fit into no variable.
 _AXES = ("devices", "precision", "strategy")
 WITHOUT_VARIABLE = (*_AXES, "stack")
 
+_SOURCES = ("image", "python", "requirements")
+
 _PREFIX = "TRAINMATRIX_"
 _WHAT, _SCRIPT, _WHERE, _HOW = "What to run", "Your own script", "What to run it on", "How to run it"
 # The commands that take an option. `plan` takes all that `run` does, so a command line can be tried with it first.
 _RUN = "run plan check"
-_BISECT = f"{_RUN} bisect"
+_BISECT = f"{_RUN} bisect repro"
 _CELLS = f"{_BISECT} selftest"
 _SHELL = f"{_CELLS} shell"
 _BUILD = f"{_SHELL} build"
 _DOCTOR = f"{_BUILD} doctor"
+_STACKS = f"{_RUN} repro shell build"
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,6 @@ def _commas(given: object) -> list[Any]:
     return [part for item in as_list(given) for part in (item.split(",") if isinstance(item, str) else [item])]
 
 
-_Path = Annotated[Path, BeforeValidator(lambda given: os.path.expanduser(as_text(given)))]
 _Shard = Annotated[tuple[int, int], BeforeValidator(_shard), PlainSerializer(lambda shard: "{}/{}".format(*shard))]
 _Cuda = Annotated[
     Text, must(re.compile(r"\d+(\.\d+){0,2}").fullmatch, "must be a version such as 12.8 or 13.0.2, not {!r}.")
@@ -129,7 +132,7 @@ class Settings(Table):
         Several[Text], Option("[PATTERN]...", "Cell names with globs. Missing parts mean *.", None, "run plan selftest")
     ] = ()
     suites: Annotated[
-        Several[_Path],
+        Several[FilePath],
         Option(
             "--suites DIR",
             "A suite or a folder of suites, in place of the built-in ones.",
@@ -139,7 +142,7 @@ class Settings(Table):
         ),
     ] = ()
     keyword: Annotated[
-        _Keyword | None, Option("-k EXPR", "Only these checks, as in pytest.", _WHAT, _BISECT, fixed=True)
+        _Keyword | None, Option("-k EXPR", "Only these checks, as in pytest.", _WHAT, f"{_BISECT} shell", fixed=True)
     ] = None
     quick: Annotated[
         Flag, Option("--quick/--no-quick", "Few cells that still cover every value of each suite's axes.", _WHAT, _RUN)
@@ -153,7 +156,7 @@ class Settings(Table):
             "--script COMMAND",
             "A script with its arguments, as after `check --`, in one string.",
             _SCRIPT,
-            "run plan bisect",
+            "run plan bisect repro",
         ),
     ] = None
     devices: Annotated[
@@ -173,8 +176,9 @@ class Settings(Table):
         str,
         one_of(RUNTIMES),
         _Decisive(
-            f"--runtime {'|'.join(RUNTIMES)}",
-            "Where packages live. auto takes Docker when an engine answers, else venv; and path for a script.",
+            "--runtime NAME",
+            f"Where packages live: {', '.join(RUNTIMES)}. auto takes Docker when an engine answers, else venv; "
+            "and path for a script.",
             _WHERE,
             _DOCTOR,
         ),
@@ -185,6 +189,25 @@ class Settings(Table):
             "--accelerator auto|cuda|cpu|mps", "auto takes CUDA when a GPU is usable, else the CPU.", _WHERE, _DOCTOR
         ),
     ] = "auto"
+    image: Annotated[
+        Text | None,
+        _Decisive("--image IMAGE", "Your container image, as it is, with its own Python and packages.", _WHERE, _BUILD),
+    ] = None
+    python: Annotated[
+        Python | None,
+        _Decisive(
+            "--python PATH|VERSION",
+            "Your interpreter, as it is; or the version that environments and images are made with.",
+            _WHERE,
+            _BUILD,
+        ),
+    ] = None
+    requirements: Annotated[
+        FilePath | None,
+        _Decisive(
+            "--requirements FILE", "The packages of a requirements file or a pip freeze, and no lock.", _WHERE, _BUILD
+        ),
+    ] = None
     overrides: Annotated[
         Overrides,
         _Decisive(
@@ -193,8 +216,17 @@ class Settings(Table):
     ] = ()
     versions: Annotated[
         Versions | None,
-        _Decisive("--versions PACKAGE=V1,V2", "One stack for each version. The first is the baseline.", _WHERE, _RUN),
+        _Decisive(
+            "--versions PACKAGE=V1,V2", "One stack for each version. The first is the baseline.", _WHERE, _STACKS
+        ),
     ] = None
+    stack_names: Annotated[
+        Several[Text],
+        Field(alias="stacks"),
+        Option(
+            "--stack NAME", "Only this stack of the settings or the suite.", _WHERE, f"{_STACKS} bisect", fixed=True
+        ),
+    ] = ()
     stack: Annotated[
         Stacks, Option("stack", "Named stacks, which only a settings file gives.", None, "", fixed=True)
     ] = {}
@@ -205,6 +237,16 @@ class Settings(Table):
         None
     )
     cuda: Annotated[_Cuda | None, _Decisive("--cuda VERSION", "The CUDA version to build on.", _WHERE, _DOCTOR)] = None
+    mounts: Annotated[
+        Several[FilePath],
+        Field(alias="mount"),
+        _Decisive("--mount PATH", "Make this path readable, at the same place, in containers.", _WHERE, _SHELL),
+    ] = ()
+    export: Annotated[
+        FilePath | None,
+        Field(alias="from"),
+        _Decisive("--from DIR", "Take images and packages from what `build --export` wrote.", _WHERE, _BUILD),
+    ] = None
     ray: Annotated[
         Text | None,
         Option(
@@ -212,7 +254,8 @@ class Settings(Table):
         ),
     ] = None
     results: Annotated[
-        _Path, Option("--results DIR", "Where runs are kept. Default: results.", _HOW, f"{_CELLS} report doctor clean")
+        FilePath,
+        Option("--results DIR", "Where runs are kept. Default: results.", _HOW, f"{_CELLS} report doctor clean"),
     ] = Path("results")
     jobs: Annotated[
         Annotated[int, whole(1, 4096)] | None,
@@ -248,7 +291,21 @@ class Settings(Table):
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
-        return stacks_of(Stack(overrides=self.overrides, env=self.env), self.stack, self.versions)
+        """All that the settings name, also those that --stack leaves out."""
+        return stacks_of(self.common_stack, self.stack, self.versions)
+
+    @property
+    def common_stack(self) -> Stack:
+        return Stack(
+            overrides=self.overrides, env=self.env, image=self.image, python=self.python, requirements=self.requirements
+        )
+
+    def stacks_for(self, suite: Suite) -> tuple[Stack, ...]:
+        """A suite's own stacks count unless the settings name some."""
+        return stacks_of(self.common_stack, self.stack or suite.stack, self.versions)
+
+    def selects(self, stack: Stack) -> bool:
+        return not self.stack_names or stack.name.lower() in map(str.lower, self.stack_names)
 
     @property
     def site(self) -> str:
@@ -260,9 +317,10 @@ class Settings(Table):
         return self.runtime not in ("current", "path")
 
     def masker(self, suites: Collection[Suite] = ()) -> Masker:
-        urls = [text for stack in self.stacks for text in stack.overrides]
+        stacks = [*self.stacks, *(stack for suite in suites if suite.stack for stack in self.stacks_for(suite))]
+        urls = [text for stack in stacks for text in stack.overrides]
         urls += [text for suite in suites for text in (*suite.requirements, *(suite.command or suite.script or ()))]
-        variables = [*(env for suite in suites for env in suite.env.values()), *(stack.env for stack in self.stacks)]
+        variables = [*(env for suite in suites for env in suite.env.values()), *(stack.env for stack in stacks)]
         variables += [secret_arguments(suite.script) for suite in suites if suite.script]
         return Masker(self.env, os.environ, urls, variables)
 
@@ -333,6 +391,12 @@ def load_settings(flags: Mapping[str, Any] | None = None, inherited: Mapping[str
     chosen: dict[str, Any] = {}
     env: dict[str, str] = {}
     for values, where in layers:
+        # A flag's --requirements replaces the file's image, as its --image would.
+        if Stack(
+            image=chosen.get("image"), python=chosen.get("python"), requirements=chosen.get("requirements")
+        ).brings_packages:
+            keeps_version = "requirements" in chosen and Stack(python=str(values.get("python"))).python_version
+            values = {key: values[key] for key in values if key not in _SOURCES or (key == "python" and keeps_version)}
         try:
             layer = Settings.model_validate({key: values[key] for key in values if key not in chosen or key == "env"})
         except ValidationError as error:

@@ -16,7 +16,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 from trainmatrix.base import resources
 from trainmatrix.base.errors import UsageError
 from trainmatrix.base.text import suggest
+from trainmatrix.config.pytest_settings import project_of
 from trainmatrix.config.rules import ACCELERATORS, Launch, Module, Rule, mistake_in
+from trainmatrix.config.stacks import Stacks
 from trainmatrix.config.tables import (
     BadKeyError,
     Positive,
@@ -27,6 +29,7 @@ from trainmatrix.config.tables import (
     as_text,
     as_variables,
     must,
+    one_of,
     read_toml,
     whole,
 )
@@ -97,13 +100,19 @@ def command_words(given: object) -> tuple[str, ...]:
 
 
 def _env(table: object) -> dict[str, object]:
-    """The variables by accelerator. Those for every accelerator have the empty name as their key."""
+    """The variables by accelerator, or by "AXIS=VALUE". Those for every cell have the empty name as their key."""
     if not isinstance(table, dict):
         raise ValueError('must be a table: [env], then NAME = "value".')
-    nested = {name.lower(): values for name, values in table.items() if isinstance(values, dict)}
-    for name in nested:
-        if name not in ACCELERATORS:
-            raise BadKeyError(name, f"is not an accelerator. {suggest(name, ACCELERATORS)}")
+    nested: dict[str, object] = {}
+    for name, values in ((name.lower(), values) for name, values in table.items() if isinstance(values, dict)):
+        if values and all(isinstance(each, dict) for each in values.values()):
+            spell = precision_name if name == "precision" else str.lower
+            nested |= {f"{name}={spell(value)}": variables for value, variables in values.items()}
+        elif name in ACCELERATORS:
+            nested[name] = values
+        else:
+            advice = f"For the value of an axis, write [env.AXIS.{name}]."
+            raise BadKeyError(name, f"is not an accelerator. {suggest(name, ACCELERATORS)} {advice}")
     return {"": as_variables({name: value for name, value in table.items() if not isinstance(value, dict)}), **nested}
 
 
@@ -136,6 +145,16 @@ class Matrix(Table):
         return self
 
     @property
+    def values(self) -> dict[str, Sequence[str]]:
+        """Of every axis."""
+        return {
+            "strategy": self.strategy,
+            "precision": self.precision,
+            "devices": [*map(str, self.devices)],
+            **self.axes,
+        }
+
+    @property
     def size(self) -> int:
         return math.prod(map(len, [self.strategy, self.precision, self.devices, *self.axes.values()]))
 
@@ -149,10 +168,14 @@ class SuiteFile(Table):
     launch: Launch = "ranks"
     preload: Several[Text] = ()
     command: Annotated[tuple[str, ...], BeforeValidator(command_words)] | None = None
+    verdict: Annotated[str, one_of(("junit", "exit-code"))] = "junit"
+    tests: Several[Text] = ()
+    pytest_args: Annotated[tuple[str, ...], BeforeValidator(command_words)] = ()
     script: Annotated[tuple[str, ...], BeforeValidator(command_words)] | None = None
     steps: Annotated[int, whole(1, MAX_STEPS)] = 4
     timeout: Positive = DEFAULT_TIMEOUT
     env: Annotated[dict[str, Annotated[Mapping[str, str], BeforeValidator(as_variables)]], BeforeValidator(_env)] = {}
+    stack: Stacks = {}
     matrix: Matrix
     rules: Annotated[tuple[Rule, ...], BeforeValidator(as_list), Field(alias="rule")] = ()
 
@@ -165,6 +188,11 @@ class SuiteFile(Table):
         for key in (field.alias or name for name, field in SuiteFile.model_fields.items()):
             if isinstance(given["matrix"], dict) and key in given["matrix"]:
                 raise BadKeyError(f"matrix.{key}", "is not an axis. Move it above [matrix].")
+        if "verdict" in given and "command" not in given:
+            raise BadKeyError("verdict", "is for a command, and this suite has none.")
+        for key, runner in itertools.product(("tests", "pytest_args"), ("command", "script")):
+            if key in given and runner in given:
+                raise BadKeyError(key, f"has no meaning beside {runner}. Keep one.")
         if "script" in given:
             if other := next((key for key in ("command", "launch", "preload") if key in given), None):
                 raise BadKeyError(other, "has no meaning beside script. Keep one.")
@@ -191,13 +219,31 @@ class SuiteFile(Table):
         return self
 
     @model_validator(mode="after")
+    def _tests_exist(self, info: ValidationInfo) -> Self:
+        for test in self.tests:
+            if not os.path.exists(path := os.path.abspath(Path(str(info.context), test.partition("::")[0]))):
+                raise BadKeyError("tests", f"names {test}, but there is no {path}.")
+        return self
+
+    @model_validator(mode="after")
+    def _variables_fit_the_axes(self) -> Self:
+        axes = self.matrix.values
+        for key in (key for key in self.env if "=" in key):
+            axis, _, value = key.partition("=")
+            if axis not in axes:
+                raise BadKeyError(f"env.{axis}", f"is not an axis of the matrix. {suggest(axis, axes)}")
+            if value not in map(str.lower, axes[axis]):
+                raise BadKeyError(f"env.{axis}.{value}", f"is not a value of {axis}. {suggest(value, axes[axis])}")
+            if path := next((name for name in ("PATH", "PYTHONPATH") if name in self.env[key]), None):
+                raise BadKeyError(f"env.{axis}.{value}", f"cannot set {path}, which cells share. Move it to [env].")
+        return self
+
+    @model_validator(mode="after")
     def _rules_fit_the_suite(self, info: ValidationInfo) -> Self:
-        matrix = self.matrix
         for number, rule in enumerate(self.rules, 1):
             folder: Path = info.context  # type: ignore[assignment]
-            values = ([folder.name], matrix.strategy, matrix.precision, [*map(str, matrix.devices)])
             for pattern in rule.cells:
-                if mistake := mistake_in(pattern, {**dict(zip(AXES, values, strict=True)), **matrix.axes}):
+                if mistake := mistake_in(pattern, {"suite": [folder.name], **self.matrix.values}):
                     raise BadKeyError(f"rule[{number}].cells", mistake)
             if rule.reproducer and not (folder / rule.reproducer).is_file():
                 problem = f"names {rule.reproducer}, which is not a file in {folder}."
@@ -208,6 +254,13 @@ class SuiteFile(Table):
 class Suite(SuiteFile):
     name: str
     directory: Path
+    # The project that its `tests` belong to. Their paths start there.
+    project: Path | None = None
+
+    @property
+    def workdir(self) -> Path:
+        """Where its ranks start, and all that they see of this machine from a container."""
+        return self.project or self.directory
 
     def cells(self) -> Iterator[CellName]:
         matrix = self.matrix
@@ -226,6 +279,11 @@ class Suite(SuiteFile):
 
     def env_on(self, accelerator: str) -> dict[str, str]:
         return {**self.env.get("", {}), **self.env.get(accelerator, {})}
+
+    def env_of(self, cell: CellName) -> dict[str, str]:
+        """The variables for the cell's values. Of two tables that set one, the later wins."""
+        own = {f"{axis}={value.lower()}" for axis, value in cell.values.items()}
+        return {name: value for key, table in self.env.items() if key in own for name, value in table.items()}
 
 
 def find_suites(places: Sequence[Path] = ()) -> list[Suite]:
@@ -284,4 +342,12 @@ def load_suite(directory: Path) -> Suite:
     if re.search(r"[\ud800-\udfff]", source) or not directory.name.isprintable():
         raise UsageError(f"The path {source!r} is not printable UTF-8, so no report could name it. Rename it.")
     file = SuiteFile.read(read_toml(directory / FILE), source, context=directory)
-    return Suite.model_construct(name=directory.name, directory=directory, **dict(file))
+    stack = {name: table.placed(directory) for name, table in file.stack.items()}
+    suite = Suite.model_construct(name=directory.name, directory=directory, **dict(file)).replace(stack=stack)
+    if not suite.tests:
+        return suite
+    parts = [test.partition("::") for test in suite.tests]
+    paths = [(directory / path).resolve() for path, _, _ in parts]
+    project = directory if all(path.is_relative_to(directory) for path in paths) else project_of(paths)
+    tests = (f"./{path.relative_to(project)}{''.join(rest)}" for path, (_, *rest) in zip(paths, parts, strict=True))
+    return suite.replace(project=project, tests=tuple(tests))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
@@ -176,6 +177,7 @@ def must(holds: Callable[[Any], object], problem: str) -> AfterValidator:
 
 
 Text = Annotated[str, BeforeValidator(as_text)]
+FilePath = Annotated[Path, BeforeValidator(lambda given: os.path.expanduser(as_text(given)))]
 Flag = Annotated[bool, BeforeValidator(_flag)]
 Positive = Annotated[float, BeforeValidator(_positive)]
 # A list in which each item counts once.

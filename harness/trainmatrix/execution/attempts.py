@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from trainmatrix.base.secrets import Masker
 from trainmatrix.config.rules import Rule
+from trainmatrix.config.suites import Suite
 from trainmatrix.execution import verdicts
-from trainmatrix.execution.commands import read_command
+from trainmatrix.execution.commands import CommandResults, judge_exits, read_command
 from trainmatrix.execution.executor import Lost, Started
 from trainmatrix.planning.plan import PlannedCell
 from trainmatrix.results import events
@@ -31,10 +32,13 @@ class OpenAttempt:
         started: Started | None,
         folder: RunFolder,
         masker: Masker,
-        command: Sequence[str] | None,
+        suite: Suite,
     ) -> None:
         self._planned, self._number, self._started = planned, number, started
-        self._folder, self._masker, self._command = folder, masker, command
+        self._folder, self._masker, self._command = folder, masker, suite.command
+        self._by_exit_code = suite.verdict == "exit-code"
+        # The distributions that its ranks imported.
+        self.packages: set[str] = set()
         self._began = time.monotonic()
         self._checks: list[Check] = []
         self._incomplete: list[str] = []
@@ -42,6 +46,7 @@ class OpenAttempt:
         self._logs: dict[str, str] = {}
         self._junit: dict[str, bytes] = {}
         self._last_log_line = ""
+        self._last_output: dict[int, str] = {}
         self._remarks: dict[str, None] = {}
         # The status and the reason that a check has given the whole cell.
         self._stopped: tuple[str, str] | None = None
@@ -75,6 +80,7 @@ class OpenAttempt:
         self._incomplete += [check.name] if any(report["notes"].get("incomplete") for report in reports) else []
         for notes in (report["notes"] for report in reports):
             self._remarks |= dict.fromkeys(self._masker.value([*map(str, notes.get("remarks", ()))]))
+            self.packages.update(notes.get("packages", ()))
             if notes.get(protocol.STATUS) in ("crashed", "timed-out"):
                 self._stopped = notes[protocol.STATUS], _gist(check.message)
         self._checks.append(check)
@@ -98,6 +104,7 @@ class OpenAttempt:
         if named[2] == "log":
             self._logs[named[1]] = path
             lines = masked[-2000:].decode(errors="replace").strip().splitlines()
+            self._last_output[int(named[1])] = "\n".join(lines[-8:])
             self._last_log_line = self._last_log_line or (lines[-1].strip()[:300] if lines else "")
         elif self._command:
             self._junit[file["name"]] = content
@@ -109,11 +116,15 @@ class OpenAttempt:
         if self._stopped and status == "finished":
             status, reason = self._stopped
         late: list[events.CellEvent] = []
+        self.packages.update(done.get("packages", ()))
         if self._command and status != "deselected":
             planned, codes = self._planned, done["exit_codes"]
             if os.path.basename(self._command[0]) in ("make", "gmake"):  # which exits with 2 whatever failed
                 codes = [1 if code == 2 else code for code in codes]
-            results = read_command(self._junit, codes, planned.ranks, planned.skips, self._masker.text)
+            if self._by_exit_code:
+                results = judge_exits(codes, self._last_output) if status == "finished" else CommandResults()
+            else:
+                results = read_command(self._junit, codes, planned.ranks, planned.skips, self._masker.text)
             late += [self.add_check(name, [report], packages, stage="rerun") for name, report in results.reruns]
             late += [self.add_check(name, ranks, packages, part) for (name, part), ranks in results.checks.items()]
             if results.problems and status == "finished":

@@ -13,6 +13,7 @@ from trainmatrix_kit.wire.names import check_matches
 from trainmatrix_kit.wire.protocol import TEARDOWN, RankReport, describe_exit
 
 _FILE = "its JUnit file"
+_EXIT_CHECK = "command"
 # pytest adds this failure to those of a test's subtests.
 _COUNT_OF_SUBTESTS = re.compile(r"contains \d+ failed subtests?")
 _SHELL_CODES = {124: "ran out of time", 126: "could not be run", 127: "was not found"}
@@ -51,6 +52,23 @@ def read_command(
         if problem := _problem(suites, code):
             results.problems.append(f"{exited}, {problem}")
         _add_cases(results, suites, rank, skips)
+    return results
+
+
+def judge_exits(exit_codes: Sequence[int], last_output: Mapping[int, str]) -> CommandResults:
+    """For `verdict = "exit-code"`: one check, which passes if every rank's command exits with 0."""
+    results = CommandResults()
+    for rank, code in enumerate(exit_codes):
+        output = last_output.get(rank, "")
+        lines = [
+            f"exited with code {code}: {output.rpartition(chr(10))[2] or 'it printed nothing'}",
+            *output.splitlines()[:-1],
+        ]
+        message = "\n".join([lines[0], *(["before that:", *lines[1:]] if lines[1:] else [])]) if code else ""
+        check = Check(name=_EXIT_CHECK, outcome="failed" if code else "passed", message=message)
+        results.checks[_EXIT_CHECK, ""].append(_report(check, rank))
+        if how := _abnormal_exit(code):
+            results.problems.append(f"its command exited with code {code}, which means that a program in it {how}")
     return results
 
 

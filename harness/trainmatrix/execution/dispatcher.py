@@ -1,7 +1,8 @@
 """Hands a run's cells to an executor, and turns what comes back into events."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 
 from trainmatrix.base.processes import Interruption
@@ -67,6 +68,7 @@ class Dispatcher:
         self._todo = [planned for planned in plan.cells if planned.runs and planned.id not in history.finished]
         self._cells = {name: cell for name, cell in history.cells.items() if name not in history.finished}
         self._overrides: dict[str, Mapping[str, str]] = {}
+        self._seen: dict[str, set[str]] = defaultdict(set)
         self._idle_marks: dict[tuple[str, ...], str | None] = {}
         self._stacks = dict(history.header.stack.suites)
         begun = {cell.build for cell in history.start.cells if (past := history.cells.get(cell.id)) and past.begun}
@@ -132,8 +134,8 @@ class Dispatcher:
     def _begin(self, ticket: int, started: Started | None) -> OpenAttempt:
         assignment = self._assignments[ticket]
         number = self._cells.setdefault(assignment.planned.id, CellHistory()).ended + 1
-        command = self._plan.builds[assignment.build].suite.command
-        self._open[ticket] = OpenAttempt(assignment.planned, number, started, self._folder, self._masker, command)
+        suite = self._plan.builds[assignment.build].suite
+        self._open[ticket] = OpenAttempt(assignment.planned, number, started, self._folder, self._masker, suite)
         self._record(events.CellStarted(cell=assignment.planned.id))
         return self._open[ticket]
 
@@ -156,7 +158,7 @@ class Dispatcher:
                 self._record(event)
             overrides = self._overrides.get(assignment.build, {})
             imported = {overrides[name]: was for name, was in message.get("imported", {}).items() if name in overrides}
-            self._end(assignment.ticket, ended, self._masker.value(imported))
+            self._end(assignment.ticket, ended, self._masker.value(imported), attempt.packages)
 
     def _idle_mark(self, suite: str, done: protocol.Done) -> str | None:
         for mark in done.get("marks", []):
@@ -168,12 +170,18 @@ class Dispatcher:
                 return f"the cells mark of {mark['test']} would drop it unseen. {why}"
         return None
 
-    def _end(self, ticket: int, attempt: Attempt, imported: dict[str, bool] | None = None) -> None:
+    def _end(
+        self, ticket: int, attempt: Attempt, imported: dict[str, bool] | None = None, packages: Set[str] = frozenset()
+    ) -> None:
         assignment = self._assignments.pop(ticket)
         del self._open[ticket]
         name = assignment.planned.id
         final = attempt.outcome not in WENT_WRONG or self._cells[name].ended >= self._retries
-        self._record(events.AttemptEnded(cell=name, attempt=attempt, final=final, imported=imported or {}))
+        new = sorted(packages - self._seen[assignment.build])
+        self._seen[assignment.build] |= packages
+        self._record(
+            events.AttemptEnded(cell=name, attempt=attempt, final=final, imported=imported or {}, packages=new)
+        )
         if final:
             self._emit(Concluded(self._cells.pop(name).result(events.Planned(id=name))))
         else:

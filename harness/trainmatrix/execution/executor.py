@@ -11,7 +11,7 @@ from trainmatrix.config.scripts import known_values
 from trainmatrix.config.settings import Settings
 from trainmatrix.config.suites import Suite
 from trainmatrix.planning.hardware import Hardware
-from trainmatrix.planning.plan import Plan, PlannedCell
+from trainmatrix.planning.plan import Build, Plan, PlannedCell
 from trainmatrix.results.record import GpuRecord, Machine, SuiteStack
 from trainmatrix.stacks.needs import Overrides
 from trainmatrix_kit.wire import protocol
@@ -55,10 +55,22 @@ def script_of(suite: Suite, settings: Settings, timeout: float) -> protocol.Scri
     return protocol.Script(words=list(suite.script), known=known, steps=settings.steps or suite.steps, timeout=timeout)
 
 
-def run_request(
-    assignment: Assignment, plan: Plan, settings: Settings, gpus: Sequence[str], *, as_it_is: bool
-) -> protocol.Run:
-    """`as_it_is` says that nothing was installed for the suite, so a framework that is absent is no fault."""
+def _may_lack_frameworks(build: Build, settings: Settings) -> bool:
+    """Whether its packages are the user's own. Where a lock was installed, a framework that is absent is a fault."""
+    return not settings.installs or build.stack.brings_packages
+
+
+def start_request(build: Build, settings: Settings, overrides: Overrides, seconds: float) -> protocol.Start:
+    return protocol.Start(
+        kind="start",
+        preload=list(build.suite.preload),
+        frameworks=list(build.suite.frameworks) if _may_lack_frameworks(build, settings) else [],
+        overrides=list(overrides.packages),
+        timeout=seconds,
+    )
+
+
+def run_request(assignment: Assignment, plan: Plan, settings: Settings, gpus: Sequence[str]) -> protocol.Run:
     planned, suite = assignment.planned, plan.builds[assignment.build].suite
     rules = [rule for rule in suite.rules if rule.frameworks and rule.holds(planned.cell, plan.hardware.accelerator)]
     frameworks = [protocol.Frameworks(modules=list(suite.frameworks), checks=[], reason=None)]
@@ -85,9 +97,11 @@ def run_request(
         leading_devices=0 if planned.leads else suite.leading_devices(planned.cell, plan.hardware.accelerator),
         timeout=planned.timeout,
         keyword=planned.keyword or settings.keyword,
-        own_settings=not suite.script and settings_file(suite.directory) is not None,
+        own_settings=not suite.script and settings_file(suite.workdir) is not None,
+        pytest_args=list(suite.pytest_args),
+        tests=list(suite.tests),
         skips=[protocol.Skip(checks=list(checks), reason=reason, incomplete=False) for checks, reason in planned.skips],
-        frameworks=frameworks if as_it_is else [],
+        frameworks=frameworks if _may_lack_frameworks(plan.builds[assignment.build], settings) else [],
         excusable=[glob for rule in planned.known_issues for glob in rule.checks],
     )
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from trainmatrix import __version__
@@ -12,6 +13,7 @@ from trainmatrix.base.secrets import Masker
 from trainmatrix.base.text import some
 from trainmatrix.config.pytest_settings import unused_above
 from trainmatrix.config.settings import Settings
+from trainmatrix.config.stacks import absolute_paths
 from trainmatrix.config.suites import Suite, passed_over
 from trainmatrix.execution.executor import Executor
 from trainmatrix.planning.plan import Plan
@@ -27,6 +29,7 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
     shard = settings.shard and Shard(
         index=settings.shard[0], count=settings.shard[1], plan=plan.digest, cells=list(plan.whole)
     )
+    baseline = _first_stack(settings, None)
     record = Record(
         runtime=executor.runtime,
         accelerator=plan.hardware.accelerator,
@@ -37,14 +40,19 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
         keyword=settings.keyword,
         strict=settings.strict,
         shard=shard,
-        baseline=settings.stacks[0].name or None,
+        baseline=baseline,
+        baselines={
+            name: first
+            for name, suite in plan.suites.items()
+            if (first := _first_stack(settings, suite)) and first != baseline
+        },
         overrides=masker.value(settings.overrides),
         env=masker.env(settings.env),
         notes=masker.value([*plan.hardware.notes, *dict.fromkeys(_left_unused(settings, plan))]),
         stack=StackRecord(machines=list(executor.machines), suites=suites),
         cells=[],
     )
-    options = list(settings.repeating(masker))
+    options = [*settings.repeating(masker), *([f"-k {shlex.quote(settings.keyword)}"] if settings.keyword else [])]
     cells = [
         events.Planned(
             id=planned.id,
@@ -61,8 +69,21 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
     )
 
 
+def _first_stack(settings: Settings, suite: Suite | None) -> str | None:
+    return next(
+        (
+            stack.name or None
+            for stack in (settings.stacks_for(suite) if suite else settings.stacks)
+            if settings.selects(stack)
+        ),
+        None,
+    )
+
+
 def _sources(suite: Suite, settings: Settings, kit: str) -> str:
     """A script's folder also holds what the script writes, so only the files that its arguments name count."""
+    for path in (suite.workdir / test.partition("::")[0] for test in suite.tests):
+        kit = folder_digest(path, settings.results, kit) if path.is_dir() else files_digest([path], kit)
     if not suite.script:
         return folder_digest(suite.directory, settings.results, kit)
     return files_digest([suite.directory / word for word in suite.script], kit)
@@ -74,7 +95,7 @@ def _left_unused(settings: Settings, plan: Plan) -> Iterator[str]:
         yield f"{folder} holds tests or suites, but has no suite.toml of its own, so it was not run"
     for build in plan.builds.values():
         suite, name = build.suite, build.suite.name
-        if not suite.command and not suite.script and (files := unused_above(suite.directory)):
+        if not suite.command and not suite.script and (files := unused_above(suite.workdir)):
             yield (
                 f"{name} does not use {some([*map(str, files)], 4)}, which a plain pytest in its folder would: "
                 "only files inside a suite count. Give it a pytest.ini of its own"
@@ -89,7 +110,10 @@ def _left_unused(settings: Settings, plan: Plan) -> Iterator[str]:
 def _stored(settings: Settings, record: Record, masker: Masker) -> dict[str, Any]:
     """The settings as a file would give them, with `auto` decided, paths made absolute and secrets masked."""
     stored = settings.replace(
-        runtime=record.runtime,
+        runtime=record.runtime.partition("+")[0],
+        **absolute_paths(settings.common_stack, settings.requirements, Path.cwd()),
+        mounts=tuple(path.absolute() for path in settings.mounts),
+        export=settings.export and settings.export.absolute(),
         accelerator=record.accelerator,
         suites=tuple(path.resolve() for path in settings.suites),
         overrides=tuple(record.overrides),

@@ -68,7 +68,7 @@ def latest_run(results: Path) -> Earlier:
 
 def require_same_run(before: events.RunStarted, now: events.RunStarted) -> None:
     for key, option in OPTIONS.values():
-        if option.fixed and (old := before.settings.get(key)) != (new := now.settings.get(key)):
+        if option.fixed and ((old := before.settings.get(key)) or None) != ((new := now.settings.get(key)) or None):
             _refuse(f"{option.flag} was {_shown(old)} and is now {_shown(new)}")
     for name, stack in before.record.stack.suites.items():
         if name in now.record.stack.suites and now.record.stack.suites[name].sources != stack.sources:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trainmatrix.base.errors import UsageError
+from trainmatrix.base.text import suggest
 from trainmatrix.config.rules import Rule
 from trainmatrix.config.scripts import known_values, suites_of
 from trainmatrix.config.settings import Settings
@@ -105,9 +106,9 @@ def plan_here(settings: Settings) -> Plan:
 
 def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware, *others: Hardware) -> Plan:
     """With `others`, as in a cluster, each cell is planned for the machine that runs the most of it."""
-    if (size := sum(suite.matrix.size for suite in suites) * len(settings.stacks)) > MAX_CELLS:
+    builds = _builds(settings, suites)
+    if (size := sum(build.suite.matrix.size for build in builds)) > MAX_CELLS:
         raise UsageError(f"The suites have {size:,} cells together, and the limit is {MAX_CELLS:,}. Give fewer.")
-    builds = [Build(suite, stack) for suite in suites for stack in settings.stacks]
     build_of = {cell: build for build in builds for cell in build.cells()}
     patterns = [parse_pattern(text) for text in settings.patterns]
     machines = dict.fromkeys((hardware, *others))
@@ -126,6 +127,16 @@ def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware, *
         cells = [planned for planned in cells if planned.cell in kept]
     used = {planned.cell.build: build_of[planned.cell] for planned in cells}
     return Plan(hardware=hardware, builds=used, cells=tuple(cells), whole=whole)
+
+
+def _builds(settings: Settings, suites: Sequence[Suite]) -> list[Build]:
+    builds = [Build(suite, stack) for suite in suites for stack in settings.stacks_for(suite)]
+    known = list(dict.fromkeys(build.stack.name for build in builds if build.stack.name))
+    for name in settings.stack_names:
+        if name.lower() not in map(str.lower, known):
+            advice = suggest(name, known) if known else "This run has no [stack.NAME] tables, and no --versions."
+            raise UsageError(f"--stack names {name!r}, which is no stack. {advice}")
+    return [build for build in builds if settings.selects(build.stack)]
 
 
 def _require_placeholders(planned: PlannedCell, suite: Suite, settings: Settings) -> None:
@@ -180,7 +191,8 @@ def _plan_cell(
         capability=capability,
         skips=tuple((checks, reason) for checks, reason in skips if checks and reason),
         known_issues=tuple(rule for rule in rules if rule.known_issue),
-        env={EXCLUSIVE_VARIABLE: "1"} if any(gpu.exclusive for gpu in eligible) else {},
+        env={name: value for name, value in suite.env_of(cell).items() if name not in build.stack.env}
+        | ({EXCLUSIVE_VARIABLE: "1"} if any(gpu.exclusive for gpu in eligible) else {}),
     )
 
 
@@ -190,7 +202,7 @@ def _locked_cuda(build: Build, hardware: Hardware, settings: Settings) -> str | 
     Other packages may bring an older one, which is known only once they are resolved. Where no card is new enough for
     the locked one, that is likely their purpose, and the build decides.
     """
-    if not hardware.gpus or build.suite.image in (None, "base") or not settings.installs:
+    if not hardware.gpus or build.suite.image in (None, "base") or not settings.installs or build.stack.brings_packages:
         return None
     cuda = cuda_release(settings.cuda)
     return None if (build.stack.overrides or build.suite.requirements) and card_problem(hardware.gpus, cuda) else cuda

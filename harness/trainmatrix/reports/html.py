@@ -19,6 +19,7 @@ from pydantic_core import to_json
 
 from trainmatrix.analysis import stacks
 from trainmatrix.analysis.attribution import Attribution, attribute
+from trainmatrix.analysis.upgrades import upgrades
 from trainmatrix.base.text import clip, first_line, plural, printable
 from trainmatrix.reports import overview
 from trainmatrix.results.outcomes import again, went_wrong
@@ -60,6 +61,7 @@ def stream(record: Record, folder: Path) -> Iterator[bytes]:
         marks=overview.MARKS,
         shims={"count": overview.shimmed(record), "mark": overview.SHIM_MARK, "legend": overview.SHIM_LEGEND},
         attribution=attribution,
+        upgrades=upgrades(record),
         grids=overview.grids(record.cells),
         others=overview.off_grid(record.cells),
         remarks=overview.remarks(record),

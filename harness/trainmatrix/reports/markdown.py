@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from trainmatrix.analysis.attribution import attribute
 from trainmatrix.analysis.stacks import facts
+from trainmatrix.analysis.upgrades import upgrades
 from trainmatrix.base.text import first_line, first_lines, plural, some
 from trainmatrix.reports import overview
 from trainmatrix.results.outcomes import failures
@@ -35,9 +36,9 @@ def render(record: Record) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def text(words: str) -> str:
+def text(words: str, limit: int = 600) -> str:
     """One line in which nothing is markup, HTML or a mention of a GitHub user."""
-    line = re.sub(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", first_line(words, 600))
+    line = re.sub(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", first_line(words, limit))
     line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("@", "@&#8203;")
     return re.sub(r"^(\d*)([-+.)])(?= )", r"\1\\\2", line)
 
@@ -57,6 +58,8 @@ def _head(record: Record) -> Iterator[str]:
         yield "### What went wrong" + (f": {text(attribution.overall)}" if attribution.overall else "")
         rest = [f"- and {plural(attribution.left_out, 'rarer cause')}"] if attribution.left_out else []
         yield "\n".join([f"- **{text(cause.where)}**: {text(cause.what)}" for cause in attribution.causes] + rest)
+    for upgrade in upgrades(record):
+        yield f"### {text(upgrade.title)}\n\n" + "\n".join(f"- {text(line)}" for line in upgrade.lines(_MOST_REMARKS))
     if record.problems:
         yield "### Problems"
         yield from (_code(first_lines(problem, 30)) for problem in record.problems)
@@ -110,6 +113,9 @@ def _remarks(record: Record) -> Iterator[str]:
 
 def _stack(record: Record) -> Iterator[str]:
     rows = [[text(part), text(name), text(value)] for (part, name), value in facts(record).items()]
+    for name, suite in record.stack.suites.items():
+        if imported := ", ".join(f"{package} {suite.packages.get(package, '')}" for package in suite.imported):
+            rows.append([text(name), "imported", text(imported, 4000)])
     if record.stack.machines or record.stack.suites:
         table = _table([["where", "what", "version"], ["---"] * 3, *rows])
         yield f"<details><summary>Stack</summary>\n\n{table}\n\n</details>"

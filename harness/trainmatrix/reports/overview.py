@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trainmatrix.base.text import duration, first_line, plural
 from trainmatrix.results.outcomes import PASSING, is_known_issue
 from trainmatrix.results.record import WENT_WRONG, CellResult, Outcome, Record
+from trainmatrix_kit.wire.names import STACK
 
 MARKS = {
     Outcome.PASSED: "✓",
@@ -160,9 +161,12 @@ class Grid:
 
 def grids(cells: Iterable[CellResult]) -> list[Grid]:
     suites: dict[str, dict[str, dict[tuple[str, int], CellResult]]] = defaultdict(lambda: defaultdict(dict))
-    for cell in cells:
-        if name := cell.name:
-            suites[name.suite][name.strategy + name.suffix][name.precision, name.devices] = cell
+    named = [(name, cell) for cell in cells if (name := cell.name)]
+    # A row's stacks stand together.
+    rows = {name: (name.suite, name.strategy, name.with_axis(STACK, None).further) for name, _ in named}
+    places = {row: place for place, row in enumerate(dict.fromkeys(rows.values()))}
+    for name, cell in sorted(named, key=lambda pair: places[rows[pair[0]]]):
+        suites[name.suite][name.strategy + name.suffix][name.precision, name.devices] = cell
     return [
         Grid(suite=suite, rows=dict(rows), columns=_in_order(column for row in rows.values() for column in row))
         for suite, rows in suites.items()

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trainmatrix.analysis.attribution import attribute
+from trainmatrix.analysis.upgrades import upgrades
 from trainmatrix.base.text import clip, first_line, first_lines, plural, printable, some
 from trainmatrix.reports import github, overview
 from trainmatrix.reports.overview import Grid, grids, off_grid, shim_mark
@@ -44,6 +45,7 @@ def print_summary(record: Record, console: Console) -> None:
     _print_matrix(record, console)
     print_failures(record, console)
     _print_remarks(record, console)
+    _print_upgrades(record, console)
     _print_attribution(record, console)
     if record.problems:
         say(console)
@@ -132,6 +134,13 @@ def _print_remarks(record: Record, console: Console) -> None:
             say(console, f"  {some(cells, 2)}: {remark}" if cells else f"  {remark}")
         if len(remarks) > _MOST_REMARKS:
             say(console, f"  ... and {len(remarks) - _MOST_REMARKS:,} more, all in report.html")
+
+
+def _print_upgrades(record: Record, console: Console) -> None:
+    for upgrade in upgrades(record):
+        say(console, f"\n{upgrade.title}", "bold")
+        for line in upgrade.lines(_MOST_REMARKS):
+            say(console, f"  {line}")
 
 
 def _print_attribution(record: Record, console: Console) -> None:

@@ -1,7 +1,7 @@
 """Whether a cell's numbers have moved past their noise, between two runs or between the stacks of one."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trainmatrix.base.text import scientific
@@ -88,12 +88,13 @@ def _factor(old: Sequence[float], new: Sequence[float], distance: float) -> str:
     return f"; it is {ratio:.3g} times what it was" if explains else ""
 
 
-def against_baseline(cells: Sequence[CellResult], baseline: str | None) -> list[CellResult]:
+def against_baseline(cells: Sequence[CellResult], baseline_of: Callable[[str], str | None]) -> list[CellResult]:
     """Gives each cell that has numbers one more check: against the same cell on the baseline's stack."""
     by_id = {cell.id: cell for cell in cells}
 
     def judged(cell: CellResult) -> CellResult:
         name = cell.name
+        baseline = name and baseline_of(name.suite)
         if not baseline or not name or name.axes.get(STACK, baseline) == baseline or not has_numbers(cell):
             return cell
         # In a shard, the check was skipped if another shard had the baseline's cell.

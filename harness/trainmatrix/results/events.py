@@ -79,6 +79,7 @@ class AttemptEnded(_Event):
     attempt: Attempt  # its checks are the cell's CheckEnded events since CellStarted
     final: bool
     imported: dict[str, bool] = {}  # for each --with that could be watched, whether a rank imported it
+    packages: list[str] = []  # those that its ranks imported, and no earlier cell of its build did
 
 
 class RunEnded(_Event):

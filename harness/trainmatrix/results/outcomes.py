@@ -15,6 +15,8 @@ PASSING = frozenset({Outcome.PASSED, Outcome.FLAKY})
 
 # A test's further failures are checks of their own, named like `test_x [label]` or `test_x[1] (teardown)`.
 _TEST_NAME = re.compile(r"([^\s\[]+(?:\[.*?\])?)(?: [\[(].*)?", re.DOTALL)
+# The run's own -k, which ends a cell's `again`.
+_KEYWORD = re.compile(r" -k ([\w@%+=:,./-]+|'[^']*')$")
 
 
 class Verdict(NamedTuple):
@@ -44,6 +46,17 @@ def judge_cell(status: str, reason: str, checks: Sequence[Check]) -> Verdict:
     if status == "deselected":
         return Verdict(Outcome.SKIPPED, reason or "none of its checks was selected")
     return Verdict(Outcome.CRASHED, "it ended without the result of any check")
+
+
+def unproved_stacks(cells: Sequence[CellResult]) -> list[str]:
+    """A problem for each named stack on which every cell was left out. The others' passes say nothing about it."""
+    outcomes: dict[str, list[CellResult]] = {}
+    for cell in cells:
+        if STACK in cell.axes and cell.outcome != Outcome.UNSUPPORTED:
+            outcomes.setdefault(cell.axes[STACK], []).append(cell)
+    idle = {name: own for name, own in outcomes.items() if all(cell.outcome == Outcome.SKIPPED for cell in own)}
+    found = [f"nothing was proved on the stack {name}: {own[0].reason}" for name, own in idle.items()]
+    return found if len(idle) < len(outcomes) else []
 
 
 def label(check: Check) -> str:
@@ -95,7 +108,7 @@ def again(cell: CellResult, check: Check | None) -> str | None:
     base, bracket, parameters = test[1].partition("[")
     if not (word := re.match(r"[\w:+\-.\[\]/]+", base.rpartition("::")[2] + bracket + parameters)):
         return cell.again
-    return f"{cell.again} -k {shlex.quote(word[0])}"
+    return f"{_KEYWORD.sub('', cell.again)} -k {shlex.quote(word[0])}"
 
 
 def failed_checks(attempt: Attempt) -> list[Check]:

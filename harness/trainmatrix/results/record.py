@@ -178,12 +178,20 @@ class Machine(BaseModel):
 class SuiteStack(BaseModel):
     """What the cells of one suite ran on, with one stack."""
 
-    environment: str = Field(default="", description="The image's tag or the environment's name: a hash of its inputs.")
+    environment: str = Field(
+        default="",
+        description="The image's tag or the environment's name, which is a hash of its inputs; "
+        "or the user's own image or interpreter.",
+    )
     image_digest: str | None = None
     python: str = ""
     cuda: str | None = None
     nccl: str | None = None
     packages: dict[str, str] = {}
+    added: dict[str, str] = Field(
+        default={}, description="Those of `packages` that were added to the user's own stack, or replaced one of it."
+    )
+    imported: list[str] = Field(default=[], description="Those of `packages` that a rank was seen to import.")
     sources: str = Field(default="", description="A hash of the suite's files and the kit's.")
 
 
@@ -207,7 +215,7 @@ class Record(BaseModel):
     """A run of trainmatrix, or several merged."""
 
     format: Literal[1] = 1
-    runtime: str
+    runtime: str = Field(description="Several are joined by +.")
     accelerator: str
     run: str = ""
     version: str = Field(default="", description="The version of trainmatrix that wrote it.")
@@ -219,6 +227,9 @@ class Record(BaseModel):
     interrupted: bool = False
     shard: Shard | None = None
     baseline: str | None = Field(default=None, description="The stack that the run's other stacks are held against.")
+    baselines: dict[str, str] = Field(
+        default={}, description="In place of `baseline`, for suites with stacks of their own."
+    )
     overrides: list[str] = Field(default=[], description="What --with was given.")
     env: dict[str, str] = Field(default={}, description="What --env was given, with secrets masked.")
     problems: list[str] = Field(
@@ -228,6 +239,9 @@ class Record(BaseModel):
     notes: list[str] = Field(default=[], description="What a reader should know and that fails nothing.")
     stack: StackRecord = StackRecord()
     cells: list[CellResult]
+
+    def baseline_of(self, suite: str) -> str | None:
+        return self.baselines.get(suite, self.baseline)
 
     def strict_failures(self) -> list[CellResult]:
         """The cells that --strict objects to; none in a run without it."""

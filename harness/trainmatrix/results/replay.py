@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from trainmatrix.base.text import first_line
 from trainmatrix.results import events
 from trainmatrix.results.drift import against_baseline, undecided
-from trainmatrix.results.outcomes import judge_cell
+from trainmatrix.results.outcomes import judge_cell, unproved_stacks
 from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, Attempt, CellResult, Check, Outcome, Record
 
 
@@ -123,6 +123,7 @@ class History:
         self._end: events.RunEnded | None = None
         # Whether any rank imported it, for each --with that could be watched.
         self._imported: dict[str, bool] = {}
+        self._packages: dict[str, set[str]] = defaultdict(set)
 
     def add(self, event: events.Event) -> None:
         header = self.header
@@ -144,6 +145,7 @@ class History:
             case events.AttemptEnded():
                 self.cells[event.cell].add(event)
                 self._imported |= {text: was or self._imported.get(text, False) for text, was in event.imported.items()}
+                self._packages[events.Planned(id=event.cell).build].update(event.packages)
                 if event.final:
                     self.finished.add(event.cell)
             case events.RunEnded():
@@ -161,10 +163,17 @@ class History:
             if not imported
         ]
         interrupted = self._end is None or self._end.interrupted
-        cells = against_baseline([self._result(planned) for planned in self.start.cells], self.header.baseline)
+        cells = against_baseline([self._result(planned) for planned in self.start.cells], self.header.baseline_of)
         problems += undecided(cells)
+        # A shard may hold only the skipped cells of a stack. `merge` judges the whole.
+        problems += [] if self.header.shard and self.header.shard.count > 1 else unproved_stacks(cells)
+        suites = {
+            name: stack.model_copy(update={"imported": sorted(self._packages[name] & stack.packages.keys())})
+            for name, stack in self.header.stack.suites.items()
+        }
         update = {
             "cells": cells,
+            "stack": self.header.stack.model_copy(update={"suites": suites}),
             "problems": problems,
             "stopped_by": stopped_by,
             "notes": notes,

@@ -6,13 +6,17 @@ import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trainmatrix.base.errors import MachineryError
 from trainmatrix.stacks.needs import Needs, Overrides, Progress
 from trainmatrix_kit.wire.protocol import describe_exit
+
+if TYPE_CHECKING:
+    from trainmatrix.stacks.packages import Recipe
+    from trainmatrix.stacks.targets import Target
 
 WORKER_ARGUMENTS = ("-m", "trainmatrix_kit.worker")
 
@@ -58,6 +62,45 @@ class WorkerProcess(Protocol):
         """End it and all that it started, within 3 seconds. May be called twice, and from any thread."""
 
 
+class Store(Protocol):
+    """An engine, as far as it keeps and builds images."""
+
+    @property
+    def command(self) -> Sequence[str]: ...
+
+    @property
+    def environ(self) -> Mapping[str, str]:
+        """The variables for `command`."""
+
+    @property
+    def podman(self) -> bool: ...
+
+    @property
+    def context(self) -> str:
+        """The name of Docker's own builder."""
+
+    @property
+    def limits(self) -> Sequence[str]:
+        """Options of `build` without which no step would start."""
+
+    def inspect(self, name: str) -> dict[str, Any] | None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What an environment was made from, as far as an export or a reproducer needs to know."""
+
+    # None for a stack that was taken as it is.
+    recipe: "Recipe | None" = None
+    target: "Target | None" = None
+    additions: Path | None = None
+    # An image that an engine keeps.
+    store: Store | None = None
+    image: str | None = None
+    image_id: str = ""
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
 class Environment(Protocol):
     """A suite's packages, ready to use."""
 
@@ -74,6 +117,9 @@ class Environment(Protocol):
     @property
     def overrides(self) -> Overrides:
         """The same whether or not it was there already."""
+
+    @property
+    def origin(self) -> Origin: ...
 
     def worker(self, env: Mapping[str, str], gpus: Sequence[str]) -> AbstractContextManager[WorkerProcess]:
         """Start a worker that may use the GPUs with these UUIDs. It ends by itself if this process is killed."""
@@ -98,14 +144,16 @@ class Runtime(Protocol):
     def close(self) -> None: ...
 
 
-def worker_variables(given: Mapping[str, str], *, kit: str, bin_folder: str, path: str) -> dict[str, str]:
-    """`given`, with the kit importable and the environment's programs found first."""
+def worker_variables(given: Mapping[str, str], *, kit: str, bin_folder: str, additions: str | None) -> dict[str, str]:
+    """`given`, with the kit and the additions importable, and the environment's programs found first."""
     return {
-        # Packages are compiled when they are installed, so this only keeps __pycache__ out of suites.
+        # Keeps __pycache__ out of suites, and out of an interpreter that is taken as it is.
         "PYTHONDONTWRITEBYTECODE": "1",
         **given,
-        "PYTHONPATH": os.pathsep.join(filter(None, [kit, given.get("PYTHONPATH")])),
-        "PATH": os.pathsep.join(filter(None, [bin_folder, given.get("PATH", path)])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [kit, additions, given.get("PYTHONPATH")])),
+        "PATH": os.pathsep.join(
+            filter(None, [additions and f"{additions}/bin", bin_folder, given.get("PATH", os.defpath)])
+        ),
     }
 
 

@@ -1,7 +1,6 @@
-"""Workers and shells in an interpreter on this machine, and the runtimes that take one as it is."""
+"""Workers and shells in an interpreter on this machine, and the runtime that takes trainmatrix's own."""
 
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -9,10 +8,10 @@ import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainmatrix.base.errors import BuildError, MachineryError
+from trainmatrix.base.errors import MachineryError
 from trainmatrix.base.files import digest
 from trainmatrix.base.processes import kill_marked
 from trainmatrix.base.resources import KIT
@@ -20,6 +19,7 @@ from trainmatrix.runtimes.interface import (
     GRACE_SECONDS,
     WORKER_ARGUMENTS,
     Ending,
+    Origin,
     Tail,
     WorkerProcess,
     run_in_foreground,
@@ -27,7 +27,6 @@ from trainmatrix.runtimes.interface import (
 )
 from trainmatrix.stacks.cache import cache_folder
 from trainmatrix.stacks.needs import Needs, Overrides, Progress, RuntimeOptions
-from trainmatrix_kit.wire.protocol import SCRIPT_PYTHON
 
 # Inherited by all that a worker starts, so that a daemon can still be found when the worker itself was killed.
 MARK = "TRAINMATRIX_WORKER"
@@ -74,6 +73,7 @@ class LocalEnvironment:
     inherited: Mapping[str, str]
     image_digest: str | None = None
     overrides: Overrides = field(default_factory=Overrides)
+    origin: Origin = field(default_factory=Origin)
 
     @contextmanager
     def worker(self, env: Mapping[str, str], gpus: Sequence[str]) -> Iterator[WorkerProcess]:
@@ -88,7 +88,8 @@ class LocalEnvironment:
 
     def _variables(self, env: Mapping[str, str], gpus: Sequence[str]) -> dict[str, str]:
         given = {**self.inherited, "CUDA_VISIBLE_DEVICES": ",".join(gpus), **env}
-        return worker_variables(given, kit=str(_kit_folder()), bin_folder=str(self.bin_folder), path=os.defpath)
+        additions = str(self.origin.additions) if self.origin.additions else None
+        return worker_variables(given, kit=str(_kit_folder()), bin_folder=str(self.bin_folder), additions=additions)
 
 
 def _kit_folder() -> Path:
@@ -189,7 +190,7 @@ class CurrentRuntime:
             built=False,
             python=Path(sys.executable),
             bin_folder=Path(sysconfig.get_path("scripts")),
-            directory=needs.directory,
+            directory=needs.workdir,
             inherited=inherited,
             overrides=Overrides(notes=notes),
         )
@@ -199,16 +200,3 @@ class CurrentRuntime:
 
     def close(self) -> None:
         """It holds nothing open."""
-
-
-class PathRuntime(CurrentRuntime):
-    """For scripts, which run on the python of the PATH. The worker runs on this one, so that one needs only torch."""
-
-    name = "path"
-
-    def prepare(self, needs: Needs, progress: Progress) -> LocalEnvironment:
-        if not (python := shutil.which("python") or shutil.which("python3")):
-            raise BuildError("there is no python on the PATH. Activate the environment that runs your script.")
-        own, python = super().prepare(needs, progress), os.path.abspath(python)
-        inherited = {**own.inherited, SCRIPT_PYTHON: python}
-        return replace(own, name=self.name, bin_folder=Path(python).parent, inherited=inherited)

@@ -4,6 +4,7 @@ Each is built in a folder of its own, and gets its name, a symbolic link, only o
 """
 
 import os
+import platform
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -11,16 +12,20 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from trainmatrix.base.errors import MachineryError
+from trainmatrix.base.errors import BuildError, MachineryError
 from trainmatrix.base.files import digest
 from trainmatrix.base.resources import IMAGES
-from trainmatrix.runtimes.interface import Environment
+from trainmatrix.planning.cuda import cuda_of_lock, require_runnable
+from trainmatrix.runtimes.interface import Environment, Origin
 from trainmatrix.runtimes.interpreter import LocalEnvironment, inheritable
+from trainmatrix.runtimes.path import find_interpreter
 from trainmatrix.stacks.cache import building, cache_folder, using
+from trainmatrix.stacks.exports import WHEELS, Export, open_export
 from trainmatrix.stacks.images import LOCK
 from trainmatrix.stacks.needs import Needs, Progress, RuntimeOptions
-from trainmatrix.stacks.recipes import Recipe, Recipes
-from trainmatrix.stacks.targets import Target, host_target
+from trainmatrix.stacks.packages import Recipe
+from trainmatrix.stacks.recipes import Recipes
+from trainmatrix.stacks.targets import Target, host_target, interpreter_target, version_target
 from trainmatrix.stacks.tools import ToolFailedError, Tools
 
 FOLDER = "environments"
@@ -35,12 +40,16 @@ class VenvRuntime:
     def __init__(self, options: RuntimeOptions, images: Path = IMAGES) -> None:
         self._tools = Tools()
         self._recipes = Recipes(options, self._tools, images)
+        self._export = open_export(options)
         self._held = ExitStack()
 
     def prepare(self, needs: Needs, progress: Progress) -> Environment:
         try:
-            target = host_target(self._recipes.image_of(needs))
-            recipe = self._recipes.of_suite(needs, target, progress)
+            if self._export:
+                target, recipe = self._exported(self._export, needs)
+            else:
+                target = self._target(needs)
+                recipe = self._recipes.of_suite(needs, target, progress)
             link = cache_folder(FOLDER) / f"{recipe.name}-{digest(target.name, *recipe.lock)}"
             self._held.enter_context(using(link.name))
             with building(link.name, progress, self._tools.cancelled):
@@ -58,9 +67,36 @@ class VenvRuntime:
             built=built,
             python=folder / "bin/python",
             bin_folder=folder / "bin",
-            directory=needs.directory,
+            directory=needs.workdir,
             inherited={**inherited, "VIRTUAL_ENV": str(folder)},
             overrides=replace(recipe.overrides, notes=(*recipe.overrides.notes, *notes)),
+            origin=Origin(recipe=recipe, target=target),
+        )
+
+    def _target(self, needs: Needs, version: str | None = None) -> Target:
+        if needs.stack.interpreter:
+            return interpreter_target(find_interpreter(needs.stack.interpreter))
+        if version := version or needs.stack.python_version:
+            return (
+                host_target(None)
+                if f"{platform.python_version()}.".startswith(f"{version}.")
+                else version_target(version)
+            )
+        return host_target(None if needs.stack.requirements else self._recipes.image_of(needs))
+
+    def _exported(self, export: Export, needs: Needs) -> tuple[Target, Recipe]:
+        entry, options = export.entry(needs), export.options
+        if entry.image:
+            raise BuildError(f"the export in {export.folder} has an image for it, and no wheels; leave out --runtime")
+        if options.accelerator == "cuda" and (brought := cuda_of_lock(entry.lock)):
+            require_runnable(f"a package of {needs.suite}", brought, options.driver, options.gpus)
+        lines = [(export.folder / line).as_uri() if line.endswith(".whl") else line for line in entry.lock]
+        return self._target(needs, entry.python), Recipe(
+            name=needs.image or "export",
+            parent=None,
+            lock=("--no-index", f"--find-links {(export.folder / WHEELS).as_uri()}", *lines),
+            network=self._recipes.packages.network.with_variables({"UV_OFFLINE": "1"}),
+            overrides=entry.overrides,
         )
 
     def cancel(self) -> None:

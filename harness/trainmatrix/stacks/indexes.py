@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _BUNDLES = ("PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
-_PASSED_ON = ("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES")
+_PASSED_ON = ("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES", "UV_PYTHON_INSTALL_MIRROR")
 # Where Debian, Fedora and SUSE keep the system's certificates. A Python that uv installed may know none of them.
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
 # uv's name for pip's rule, which takes the best release of all indexes, where uv stops at the first that has any.
@@ -68,6 +68,9 @@ class Network:
     def with_index(self, url: str) -> Self:
         # A vendor's index also carries stale copies of common packages, which must not hide the locked ones.
         added = {"UV_INDEX": f"{url} {self.variables.get('UV_INDEX', '')}".strip(), "UV_INDEX_STRATEGY": _LIKE_PIP}
+        return self.with_variables(added)
+
+    def with_variables(self, added: Mapping[str, str]) -> Self:
         return replace(self, variables={**self.variables, **added}, known_to_uv=self.known_to_uv - added.keys())
 
     def for_host(self) -> dict[str, str]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainmatrix.base.errors import BuildError, UsageError
+from trainmatrix.config.stacks import Stack
+from trainmatrix.planning.hardware import Hardware
 from trainmatrix.planning.nvidia import Gpu
 from trainmatrix.planning.plan import Build
 from trainmatrix.stacks.requirements import Wanted, parse_requirement
@@ -24,6 +26,16 @@ class RuntimeOptions:
     # The newest CUDA that the driver supports.
     driver_cuda: str | None = None
     gpus: tuple[Gpu, ...] = ()
+    mounts: tuple[Path, ...] = ()
+    # The folder that `build --export` wrote, in place of every index and registry.
+    export: Path | None = None
+
+    @property
+    def hardware(self) -> Hardware:
+        """What images and wheels must be able to run on."""
+        if self.accelerator != "cuda":
+            return Hardware(accelerator=self.accelerator)
+        return Hardware(accelerator="cuda", driver=self.driver, cuda=self.driver_cuda, gpus=self.gpus)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,16 +50,31 @@ class Needs:
     image: str | None = None
     requirements: tuple[str, ...] = ()
     overrides: tuple[str, ...] = ()
+    # Where the packages come from, if not from `image`.
+    stack: Stack = field(default_factory=Stack)
+    # The modules that its cells import. Those of its rules come last.
+    frameworks: tuple[str, ...] = ()
+    project: Path | None = None
+    script: bool = False
+
+    @property
+    def workdir(self) -> Path:
+        return self.project or self.directory
 
     @classmethod
     def of(cls, build: Build) -> "Needs":
         suite = build.suite
+        of_rules = [module for rule in suite.rules for module in rule.frameworks]
         return cls(
             suite=suite.name,
             directory=suite.directory,
             image=suite.image or ("torch" if suite.script and not suite.requirements else None),
             requirements=suite.requirements,
             overrides=build.stack.overrides,
+            stack=build.stack,
+            frameworks=(*(suite.frameworks or (["torch"] if suite.script else [])), *of_rules),
+            project=suite.project,
+            script=bool(suite.script),
         )
 
     def parsed_requirements(self) -> list[tuple[str, Wanted]]:
@@ -72,5 +99,7 @@ class Overrides:
     packages: Mapping[str, str] = field(default_factory=dict)
     # The texts that a later --with of the same package replaced.
     displaced: tuple[str, ...] = ()
+    # The distributions that are there beyond the user's own packages, or in place of one of them.
+    added: tuple[str, ...] = ()
     # Sentences for the record, about what differs from what the user may expect. URLs in them are masked.
     notes: tuple[str, ...] = ()

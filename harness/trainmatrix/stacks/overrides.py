@@ -1,6 +1,6 @@
 """How a suite's requirements and a run's overrides bear on an image's lock."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -36,7 +36,7 @@ class Locked:
     renames: Mapping[str, str]
 
     def renamed(self, line: str) -> str:
-        requirement = _by_version(line)
+        requirement = by_version(line)
         if requirement is None:
             return line
         requirement.name = self.renames.get(name_of(line), requirement.name)
@@ -47,17 +47,17 @@ class Locked:
         return self.renames.get(name, name)
 
 
-def last_of_each(locked: Locked, overrides: Sequence[Asked]) -> tuple[list[Asked], Overrides]:
+def last_of_each(overrides: Sequence[Asked], slot_of: Callable[[str], str] = str) -> tuple[list[Asked], Overrides]:
     """The overrides that take effect, which are the last of each package, and the account of that choice."""
-    winners = {locked.slot(each.name): each for each in overrides}
+    winners = {slot_of(each.name): each for each in overrides}
     displaced, notes = [], []
     for each in overrides:
-        winner = winners[locked.slot(each.name)]
+        winner = winners[slot_of(each.name)]
         if each is not winner:
             displaced += [each.text] if each.text != winner.text else []
             notes.append(f"--with names {each.name} more than once: {winner.text} is used in place of {each.text}.")
     # Only a release from an index is exchanged for its GPU build.
-    packages = {slot if _by_version(line_of(each.package)) else each.name: each.text for slot, each in winners.items()}
+    packages = {slot if by_version(line_of(each.package)) else each.name: each.text for slot, each in winners.items()}
     return list(winners.values()), Overrides(
         packages=packages,
         displaced=tuple(dict.fromkeys(displaced)),
@@ -73,7 +73,7 @@ def resolve_on_image(resolver: Resolver, locked: Locked, own: Sequence[Asked], o
     for name, line in [*named, *((each.name, line_of(each.package)) for each in own)]:
         if locked.slot(name) not in displacing:
             lines.append(locked.renamed(line))
-        elif (requirement := _by_version(line)) and requirement.extras:
+        elif (requirement := by_version(line)) and requirement.extras:
             lines.append(locked.renamed(f"{name}[{','.join(requirement.extras)}]"))
     prefer = [pin for pin in map(locked.renamed, locked.pins) if name_of(pin) not in displacing]
     kept = {*map(locked.slot, locked.image.keep)}
@@ -84,7 +84,7 @@ def moved_pins(locked: Locked, lock: Sequence[str], target: Target, named: Colle
     """Each pin that `lock` has at another version though nothing named it, as "torch from 2.9.0 to 2.8.0"."""
 
     def versions(lines: Sequence[str]) -> dict[str, str | None]:
-        pins = [line for line in lines if (each := _by_version(line)) and target.meets(each.marker)]
+        pins = [line for line in lines if (each := by_version(line)) and target.meets(each.marker)]
         return {locked.slot(name_of(pin)): pinned_version(pin) for pin in pins}
 
     before, after = versions(locked.pins), versions(lock)
@@ -95,11 +95,16 @@ def moved_pins(locked: Locked, lock: Sequence[str], target: Target, named: Colle
     return [f"{name} from {before[name]} to {after[name]}" for name in in_order]
 
 
+def pins_of(lock: Sequence[str]) -> dict[str, str]:
+    """The version of each package that a lock takes from an index."""
+    return {name_of(line): version for line in lock if by_version(line) and (version := pinned_version(line))}
+
+
 def line_of(package: Package) -> str:
     return package.text if isinstance(package, Published) else f"{package.path}{package.extras}"
 
 
-def _by_version(line: str) -> Requirement | None:
+def by_version(line: str) -> Requirement | None:
     try:
         requirement = Requirement(line)
     except InvalidRequirement:
@@ -109,11 +114,11 @@ def _by_version(line: str) -> Requirement | None:
 
 def floats(wanted: Wanted) -> bool:
     """An override without an exact version means the newest that fits, which may be another one tomorrow."""
-    return isinstance(wanted, Published) and not (_by_version(wanted.text) and pinned_version(wanted.text))
+    return isinstance(wanted, Published) and not (by_version(wanted.text) and pinned_version(wanted.text))
 
 
 def satisfied(wanted: Wanted, image: Image, cuda: str | None) -> bool:
-    requirement = _by_version(wanted.text) if isinstance(wanted, Published) else None
+    requirement = by_version(wanted.text) if isinstance(wanted, Published) else None
     if requirement is None:
         return False
     name = canonicalize_name(requirement.name)

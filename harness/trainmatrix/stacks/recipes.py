@@ -1,27 +1,20 @@
 """From a suite's needs and the run's overrides to the exact packages that a runtime must install."""
 
-import os
-import tempfile
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement
-
-from trainmatrix.base.errors import BuildError, MachineryError
+from trainmatrix.base.errors import BuildError
 from trainmatrix.base.files import digest, write_atomically
 from trainmatrix.base.secrets import mask_urls
 from trainmatrix.planning.cuda import cuda_of_lock, cuda_release, require_runnable
 from trainmatrix.stacks.cache import cache_folder
-from trainmatrix.stacks.images import BASE, LOCK, CudaVariant, Image, image_names, load_image, name_of
-from trainmatrix.stacks.indexes import Network, find_network
-from trainmatrix.stacks.needs import Needs, Overrides, Progress, RuntimeOptions
+from trainmatrix.stacks.frozen import frozen_recipe
+from trainmatrix.stacks.images import BASE, CudaVariant, Image, image_names, load_image, name_of
+from trainmatrix.stacks.needs import Needs, Progress, RuntimeOptions
 from trainmatrix.stacks.overrides import (
     Asked,
     Locked,
-    Package,
     floats,
     last_of_each,
     line_of,
@@ -29,42 +22,24 @@ from trainmatrix.stacks.overrides import (
     resolve_on_image,
     satisfied,
 )
-from trainmatrix.stacks.requirements import Git, Local, Published, Wanted, is_project
-from trainmatrix.stacks.resolver import Resolver
-from trainmatrix.stacks.sources import Source, git_source, local_source
+from trainmatrix.stacks.packages import Packages, Recipe, sources_of
+from trainmatrix.stacks.requirements import Published, Wanted, is_project
 from trainmatrix.stacks.targets import Target, require_cuda_build, require_wheels
 from trainmatrix.stacks.tools import ToolFailedError, Tools
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """`parent` is the image that already has most of `lock`."""
-
-    name: str
-    parent: Image | None
-    lock: tuple[str, ...]
-    network: Network
-    sources: tuple[Source, ...] = ()
-    overrides: Overrides = field(default_factory=Overrides)
-
-    @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """A folder with the lock and all that it names."""
-        with _staged(self.sources) as folder:
-            (folder / LOCK).write_text("".join(f"{line}\n" for line in self.lock))
-            yield folder
 
 
 class Recipes:
     def __init__(self, options: RuntimeOptions, tools: Tools, images: Path) -> None:
         self._options = options
-        self._tools = tools
         self._images = images
         self._cuda = cuda_release(options.cuda)
-        self._network = find_network(os.environ)
-        # A branch is read once, so that all suites of a run get the same commit.
-        self._fetched: dict[Git, Source] = {}
-        self._fetching = threading.Lock()
+        self.packages = Packages(tools)
+        self._network = self.packages.network
+
+    @property
+    def kit_pins(self) -> tuple[str, ...]:
+        """The releases of pytest and NumPy that are preferred for a user's own stack."""
+        return load_image(self._images, BASE).lock()
 
     def of_image(self, image: Image) -> Recipe:
         return Recipe(name=image.name, parent=image.parent, lock=image.lock(self._cuda), network=self._network)
@@ -76,12 +51,24 @@ class Recipes:
         return self._nearest_image([wanted for _, wanted in needs.parsed_requirements()])
 
     def of_suite(self, needs: Needs, target: Target, progress: Progress) -> Recipe:
+        if needs.stack.requirements:
+            recipe = frozen_recipe(self.packages, needs, target, self.kit_pins, progress)
+        else:
+            recipe = self._of_locks(needs, target, progress)
+        notes = [*self._surprises(needs.parsed_overrides(), target), *recipe.overrides.notes]
+        if self._options.accelerator == "cuda" and (brought := cuda_of_lock(recipe.lock)):
+            require_runnable(f"a package of {needs.suite}", brought, self._options.driver, self._options.gpus)
+            if self._options.cuda and brought.split(".")[0] != self._cuda.split(".")[0]:
+                notes.append(f"The packages bring CUDA {brought}, although --cuda is {self._options.cuda}.")
+        return replace(recipe, overrides=replace(recipe.overrides, notes=tuple(notes)))
+
+    def _of_locks(self, needs: Needs, target: Target, progress: Progress) -> Recipe:
         image, on_gpus = self.image_of(needs), self._options.accelerator == "cuda"
         variant = image.cuda if on_gpus else None
         locked = Locked(image=image, pins=image.lock(self._cuda), renames=variant.replace if variant else {})
-        own = self._asked(needs.parsed_requirements(), needs, target, progress)
-        given = needs.parsed_overrides()
-        overrides, account = last_of_each(locked, self._asked(given, needs, target, progress))
+        own = self.packages.asked(needs.parsed_requirements(), needs, target, progress)
+        given = self.packages.asked(needs.parsed_overrides(), needs, target, progress)
+        overrides, account = last_of_each(given, locked.slot)
         changes = [each for each in [*own, *overrides] if not satisfied(each.wanted, image, self._cuda)]
         slots = {locked.slot(each.name) for each in changes}
         replaced = {name for name in map(name_of, locked.pins) if locked.slot(name) in slots}
@@ -92,11 +79,7 @@ class Recipes:
             recipe = self._extend(locked, variant, own, overrides, target, progress)
         else:
             recipe = self.of_image(image)
-        notes = [*self._surprises(given, target), *account.notes]
-        if on_gpus and (brought := cuda_of_lock(recipe.lock)):
-            require_runnable(f"a package of {needs.suite}", brought, self._options.driver, self._options.gpus)
-            if self._options.cuda and brought.split(".")[0] != self._cuda.split(".")[0]:
-                notes.append(f"The packages bring CUDA {brought}, although --cuda is {self._options.cuda}.")
+        notes = [*account.notes]
         named = {each.name for each in [*changes, *overrides]}
         if overrides and (moved := moved_pins(locked, recipe.lock, target, named)):
             also = any(each in changes and each.name not in account.packages for each in own)
@@ -142,7 +125,7 @@ class Recipes:
         image, index = locked.image, variant.index(self._cuda, newest) if variant else ""
         network = self._network.with_index(index) if variant else self._network
         packages = [each.package for each in [*own, *overrides]]
-        sources = tuple(dict.fromkeys(each for each in packages if isinstance(each, Source)))
+        sources = sources_of([*own, *overrides])
         # Each of a maker's indexes has another build under the same version, so the index is part of what is built.
         origin = mask_urls(index)
         inputs = [target.name, repr(locked.renames), origin, *locked.pins, *image.requirements, *image.keep]
@@ -152,7 +135,7 @@ class Recipes:
         else:
             progress("resolving the requirements")
             try:
-                with self._resolver(sources, network, target) as resolver:
+                with self.packages.resolver(sources, network, target) as resolver:
                     lock = resolve_on_image(resolver, locked, own, overrides)
             except ToolFailedError as error:
                 if not variant:
@@ -168,59 +151,5 @@ class Recipes:
             parent = parent.parent
         used = tuple(source for source in sources if source.path in lock)
         lines = (*lock.splitlines(), *([f"# index {digest(origin)}"] if variant else []))
-        return Recipe(name=image.name, parent=parent, lock=lines, network=network, sources=used)
-
-    def _asked(
-        self, given: Sequence[tuple[str, Wanted]], needs: Needs, target: Target, progress: Progress
-    ) -> list[Asked]:
-        """The given requirements whose marker holds, each with its package."""
-        found = []
-        for text, wanted in given:
-            if target.meets(wanted.marker):
-                package = self._package(wanted, needs, progress)
-                found.append(Asked(text=text, wanted=wanted, package=package, name=self._name(package, target)))
-        return found
-
-    def _package(self, wanted: Wanted, needs: Needs, progress: Progress) -> Package:
-        if isinstance(wanted, Local):
-            return local_source(wanted, needs.directory)
-        if isinstance(wanted, Git):
-            with self._fetching:
-                if wanted not in self._fetched:
-                    self._fetched[wanted] = git_source(wanted, self._tools, progress)
-                return self._fetched[wanted]
-        return wanted
-
-    def _name(self, package: Package, target: Target) -> str:
-        """uv finds a name that the text lacks. A source's name is cached by its path, which holds a content hash."""
-        if isinstance(package, Published):
-            try:
-                return name_of(package.text)
-            except InvalidRequirement:
-                with self._resolver((), self._network, target) as resolver:
-                    return resolver.name_of(package.text)
-        if package.path.endswith(".whl"):
-            return name_of(Path(package.path).name.partition("-")[0])
-        saved = cache_folder("resolved") / digest("name", package.path)
-        if not saved.exists():
-            with self._resolver([package], self._network, target) as resolver:
-                write_atomically(saved, resolver.name_of(package.path).encode())
-        return saved.read_text()
-
-    @contextmanager
-    def _resolver(self, sources: Sequence[Source], network: Network, target: Target) -> Iterator[Resolver]:
-        with _staged(sources) as folder:
-            yield Resolver(
-                tools=self._tools, network=network, folder=folder, target=target.flags, interpreter=target.interpreter
-            )
-
-
-@contextmanager
-def _staged(sources: Sequence[Source]) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="trainmatrix-", ignore_cleanup_errors=True) as name:
-        try:
-            for source in sources:
-                source.copy_into(Path(name))
-        except OSError as error:
-            raise MachineryError(f"cannot copy a package into {name}: {error}") from error
-        yield Path(name)
+        indexes = (index,) if variant else ()
+        return Recipe(name=image.name, parent=parent, lock=lines, network=network, sources=used, indexes=indexes)

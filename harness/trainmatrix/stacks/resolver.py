@@ -1,8 +1,9 @@
 """Turning requirements into a lock with uv, while moving as few existing pins as it can."""
 
+import re
 import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from trainmatrix.stacks.indexes import Network
 from trainmatrix.stacks.tools import ToolFailedError, Tools
 
 # uv exits with 1 where no set of packages resolves or builds, and with 2 where it cannot try, as when an index is down.
-_UNSOLVABLE = 1
+UNSOLVABLE = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +28,11 @@ class Resolver:
     def resolve(self, requirements: Sequence[str], *, prefer: Sequence[str] = (), keep: Sequence[str] = ()) -> str:
         """A pin in `prefer` moves when something asks for it; one in `keep` only when nothing else solves."""
         try:
-            return self._compile(requirements, prefer, keep)
+            return self.compile(requirements, prefer, keep)
         except ToolFailedError as error:
-            if not keep or error.code != _UNSOLVABLE:
+            if not keep or error.code != UNSOLVABLE:
                 raise
-        return self._compile(requirements, prefer, ())
+        return self.compile(requirements, prefer, ())
 
     def name_of(self, requirement: str) -> str:
         """The name of a folder or an archive, which may have to be built to learn it."""
@@ -41,15 +42,32 @@ class Resolver:
         (self.folder / "pylock.toml").unlink()
         return name_of(named)
 
-    def _compile(self, requirements: Sequence[str], prefer: Sequence[str], keep: Sequence[str]) -> str:
+    def compile(
+        self,
+        requirements: Sequence[str],
+        prefer: Sequence[str],
+        keep: Sequence[str] = (),
+        without: Collection[str] = (),
+    ) -> str:
+        """Every pin in `keep` holds. The packages in `without` are taken to be there already."""
         # uv takes what is already in its output file as preferences.
-        for name, lines in ("wanted.in", requirements), ("keep.in", keep), ("resolved.txt", prefer):
+        files = {"wanted.in": requirements, "keep.in": keep, "without.in": sorted(without), "resolved.txt": prefer}
+        for name, lines in files.items():
             (self.folder / name).write_text("".join(f"{line}\n" for line in lines))
-        constraints = ["--constraint", "keep.in"] if keep else []
-        self._uv("resolving the requirements", ["wanted.in", "--output-file", "resolved.txt", *constraints])
+        options = [*(["--constraint", "keep.in"] if keep else []), *(["--excludes", "without.in"] if without else [])]
+        self._uv(
+            "resolving the requirements", ["wanted.in", "--no-annotate", "--output-file", "resolved.txt", *options]
+        )
         return (self.folder / "resolved.txt").read_text()
 
+    def dependents(self, requirements: Sequence[str]) -> dict[str, set[str]]:
+        """For each package of the solution that is taken from an index, the others that need it."""
+        (self.folder / "wanted.in").write_text("".join(f"{line}\n" for line in requirements))
+        self._uv("resolving the requirements", ["wanted.in", "--annotation-style=line", "--output-file", "graph.txt"])
+        found = re.findall(r"^([\w.-]+)==.*# via (.*)", (self.folder / "graph.txt").read_text(), re.MULTILINE)
+        return {name: set(via.strip().split(", ")) - {"-r wanted.in"} for name, via in found}
+
     def _uv(self, what: str, arguments: Sequence[str]) -> None:
-        command = ["pip", "compile", "--quiet", "--no-header", "--no-annotate", "--no-sources"]
+        command = ["pip", "compile", "--quiet", "--no-header", "--no-sources"]
         command += ["--python", self.interpreter, *self.target, *arguments]
         self.tools.uv(what, command, None, self.network, self.folder)

@@ -13,8 +13,9 @@ from packaging.version import Version
 from trainmatrix.base.errors import BuildError, NotForThisPlatformError
 from trainmatrix.base.files import digest
 from trainmatrix.stacks.images import Image, name_of
+from trainmatrix.stacks.pythons import Python, require_recent
 
-_NEWEST_GLIBC = (2, 39)  # that uv has a platform for
+_NEWEST_GLIBC = 39  # the minor version that uv has a platform for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +36,16 @@ class Target:
         return self.markers["python_version"]
 
     def meets(self, marker: Marker | None) -> bool:
-        return marker is None or marker.evaluate(dict(self.markers))
+        return marker is None or marker.evaluate({"extra": "", **self.markers})
 
 
-def host_target(image: Image) -> Target:
+def host_target(image: Image | None) -> Target:
     """This machine, with the Python that runs trainmatrix if the image's lock has wheels for it.
 
     Otherwise it gets the newest Python that the lock has wheels for, which uv finds or downloads.
     """
     markers = cast(dict[str, str], default_environment())
-    own, pythons = markers["python_version"], image.pythons()
+    own, pythons = markers["python_version"], image.pythons() if image else None
     usual_build = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
     # Asked for the host's own version, uv could answer with the host's free-threaded build.
     others = sorted(set(pythons or ()) - {own}, key=Version)
@@ -54,11 +55,29 @@ def host_target(image: Image) -> Target:
     return Target(name=request, markers=markers | _cpython(f"{others[-1]}.0"), interpreter=request)
 
 
+def version_target(version: str) -> Target:
+    """This machine, with a release of CPython that uv finds or downloads."""
+    require_recent(version, "--python")
+    full = version if version.count(".") == 2 else f"{version}.0"
+    markers = cast(dict[str, str], default_environment()) | _cpython(full)
+    return Target(name=f"cpython@{version}", markers=markers, interpreter=f"cpython@{version}")
+
+
+def interpreter_target(python: Python) -> Target:
+    """This machine, with an interpreter of the user's."""
+    markers = cast(dict[str, str], default_environment()) | _cpython(python.version)
+    return Target(name=digest(python.path, python.version), markers=markers, interpreter=python.path)
+
+
 def container_target(name: str, python: str, machine: str, glibc: str) -> Target:
-    """A Linux image, whatever this machine is."""
-    major, minor = min(tuple(map(int, glibc.split(".")[:2])), _NEWEST_GLIBC)
+    """A Linux image, whatever this machine is. One with musl has no `glibc`."""
+    libc = "unknown-linux-musl"
+    if glibc.startswith("2."):
+        # uv knows every release from 2.31 on, and before that only those of the manylinux standards.
+        minor = min(int(glibc.split(".")[1]), _NEWEST_GLIBC)
+        libc = f"manylinux_2_{minor if minor >= 31 else 28 if minor >= 28 else 17}"
     linux = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "platform_machine": machine}
-    flags = ("--python-version", python, "--python-platform", f"{machine}-manylinux_{major}_{minor}")
+    flags = ("--python-version", python, "--python-platform", f"{machine}-{libc}")
     return Target(name=name, markers=linux | _cpython(python), flags=flags)
 
 
@@ -85,7 +104,7 @@ def require_wheels(image: Image, target: Target, replaced: Collection[str]) -> N
         if wheels.pythons and target.python not in wheels.pythons:
             raise NotForThisPlatformError(
                 f"the locked {package} has no wheel for Python {target.python}, only for {', '.join(wheels.pythons)}; "
-                "choose a --base-image with one of those, or --runtime venv"
+                "choose one of those with --python, or give your own packages with --requirements"
             )
 
 

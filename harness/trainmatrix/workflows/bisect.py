@@ -1,4 +1,4 @@
-"""Finding the first release of a package that breaks some cells."""
+"""Finding the first release of a package that breaks some cells, or that fixes them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +27,7 @@ class Judgement(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Boundary:
+    # "Last" and "first" are in the order from the good end to the bad one, which runs backwards for a fix.
     last_good: Version
     first_bad: Version
     untestable: list[Version]
@@ -70,10 +71,11 @@ def ask(package: str, good: str, bad: str, settings: Settings) -> Question:
     except InvalidName:
         raise UsageError(f"--package takes a package's name, such as torch, not {package!r}.") from None
     question = Question(package=name, good=_version("--good", good), bad=_version("--bad", bad))
-    if question.good >= question.bad:
-        raise UsageError(f"--good {good} must be an earlier release than --bad {bad}.")
-    if not settings.installs:
-        raise UsageError("bisect installs releases, which --runtime current cannot do. Use venv or docker.")
+    if question.good == question.bad:
+        raise UsageError(f"--good {good} and --bad {bad} are the same release.")
+    if settings.runtime == "current" or settings.export:
+        given = "--from" if settings.export else "--runtime current"
+        raise UsageError(f"bisect installs releases, which {given} cannot do. Use venv or docker, with an index.")
     if name in map(_named, settings.overrides):
         raise UsageError(f"--with also names {package}, whose version bisect chooses. Leave it out.")
     return question
@@ -104,8 +106,8 @@ def between(question: Question, releases: Mapping[Version, str], *, pre: bool) -
             raise UsageError(f"{question.package} has no release {end}. The nearest: {', '.join(map(str, near))}.")
     return {
         release: requirement
-        for release, requirement in releases.items()
-        if release in ends or (question.good < release < question.bad and (pre or not release.is_prerelease))
+        for release, requirement in sorted(releases.items(), reverse=question.good > question.bad)
+        if release in ends or (min(ends) < release < max(ends) and (pre or not release.is_prerelease))
     }
 
 
@@ -149,8 +151,10 @@ class Bisection:
 
     def _try(self, release: Version, *, every_cell: bool, excuse_known: bool = False) -> ReleaseResult:
         settings = self.settings.replace(overrides=(*self.settings.overrides, self.releases[release]), shard=None)
-        stacks = {stack.name: stack for stack in settings.stacks}
-        builds = {name: Build(build.suite, stacks[build.stack.name]) for name, build in self.plan.builds.items()}
+        builds = {
+            name: Build(build.suite, replace(build.stack, overrides=(*build.stack.overrides, self.releases[release])))
+            for name, build in self.plan.builds.items()
+        }
         record = self.execute(release, settings, replace(self.plan, builds=builds))
         if record.interrupted:
             raise KeyboardInterrupt

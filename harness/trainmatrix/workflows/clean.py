@@ -1,5 +1,6 @@
 """Finding and removing the runs, containers, images and environments that this tool made, and no others."""
 
+import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -11,12 +12,16 @@ from docker.errors import APIError
 
 from trainmatrix.results import journal
 from trainmatrix.results.store import LATEST, is_run_name
+from trainmatrix.runtimes.containers import apptainer
 from trainmatrix.runtimes.containers.engine import IMAGE_LABEL, Engine, asking
 from trainmatrix.runtimes.containers.launching import orphaned_containers, remove
+from trainmatrix.runtimes.containers.podman import Podman
 from trainmatrix.runtimes.venv import FOLDER
+from trainmatrix.stacks import additions
 from trainmatrix.stacks.cache import cache_root, last_use, unused
 
 _ENVIRONMENT = re.compile(r"(?P<name>.+-[0-9a-f]{16})\.\w+")
+_MADE = re.compile(r"(?P<name>[0-9a-f]{16}(\.sif)?)(?P<partial>\.\w+)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +78,39 @@ def old_environments(before: float) -> Iterator[Leftover]:
                 yield Leftover(
                     kind="environment", name=link.name, remove=partial(remove_folder, folder, link if whole else None)
                 )
+
+
+def old_podman_images(podman: Podman, before: float) -> Iterator[Leftover]:
+    listed = podman.call("images", "--format=json", f"--filter=label={IMAGE_LABEL}").stdout
+    images = {image["Id"]: image for image in json.loads(listed or "[]")}
+    for image in sorted(images.values(), key=lambda image: image["Created"], reverse=True):
+        tag = image["Labels"][IMAGE_LABEL]
+        if (
+            any(name.endswith(f"/{tag}") for name in image.get("Names") or ())
+            and max(image["Created"], last_use(tag)) < before
+        ):
+            with unused(tag) as free:
+                if free:
+                    yield Leftover(kind="Podman image", name=tag, remove=partial(_remove_from_podman, podman, tag))
+
+
+def _remove_from_podman(podman: Podman, tag: str) -> bool:
+    return not podman.call("rmi", tag).returncode
+
+
+def old_files(before: float) -> Iterator[Leftover]:
+    """SIFs and folders of additions. What a killed run left half-made has the name that it was to get, and a suffix."""
+    for kind, folder in (("SIF", apptainer.FOLDER), ("additions", additions.FOLDER)):
+        for path in sorted((cache_root() / folder).glob("*")):
+            if match := _MADE.fullmatch(path.name):
+                with unused(match["name"]) as free:
+                    if free and (match["partial"] or last_use(path.name) < before):
+                        yield Leftover(kind=kind, name=path.name, remove=partial(_remove_path, path))
+
+
+def _remove_path(path: Path) -> bool:
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return True
 
 
 def old_clones(before: float) -> Iterator[Leftover]:

@@ -30,8 +30,10 @@ from trainmatrix.planning.cuda import (
 )
 from trainmatrix.planning.hardware import Hardware
 from trainmatrix.runtimes import runtime_on
-from trainmatrix.runtimes.containers.engine import IMAGE_LABEL, Engine, asking, connect, image_variables, inspect_image
-from trainmatrix.runtimes.containers.launching import ContainerSpec, created, shared_memory
+from trainmatrix.runtimes.containers.engine import IMAGE_LABEL, Engine, asking, connect
+from trainmatrix.runtimes.containers.launching import created, shared_memory
+from trainmatrix.runtimes.containers.podman import Podman
+from trainmatrix.runtimes.containers.specs import ContainerSpec, image_variables
 from trainmatrix.runtimes.venv import FOLDER
 from trainmatrix.stacks.cache import cache_root
 from trainmatrix.stacks.images import image_names, load_image
@@ -42,6 +44,7 @@ _GB = 10**9
 # The disk space for all built-in suites: the CUDA base image and the layers on it, or the environments.
 _IMAGES_GB, _ENVIRONMENTS_GB, _RESULTS_GB = 25, 10, 1
 _NEEDS_NVCC = "checks that compile CUDA operators, such as a fused Adam, cannot run"
+_CDI = "`nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,11 @@ def diagnose(settings: Settings, hardware: Hardware) -> Iterator[Finding]:
     yield from _gpus(settings, hardware)
     if engine:
         yield from _containers(engine, settings, hardware)
+    elif runtime in ("podman", "apptainer"):
+        yield from _own_podman(hardware) if runtime == "podman" else [_apptainer()]
+        yield from _wheels(_locked_cuda(settings), hardware, None) if hardware.gpus else ()
     else:
-        locked = None if runtime == "current" else _locked_cuda(settings)
+        locked = None if runtime in ("current", "path") else _locked_cuda(settings)
         if hardware.gpus:
             yield from _wheels(locked, hardware, None)
             yield _nvcc_here(locked)
@@ -139,6 +145,30 @@ def _podman() -> Finding:
     return Finding("podman", "problem", "the podman command, which builds the images, is not on PATH", "install it")
 
 
+def _own_podman(hardware: Hardware) -> Iterator[Finding]:
+    try:
+        podman = Podman()
+    except NoEngineError as error:
+        yield Finding("engine", "problem", *str(error).split("; ", 1))
+        return
+    yield Finding("engine", "ok", f"Podman {podman.version}{', rootless' if podman.rootless else ''}")
+    if hardware.gpus and not _has_cdi():
+        yield Finding(
+            "NVIDIA toolkit", "problem", "Podman knows no GPU", f"install nvidia-container-toolkit, run {_CDI}"
+        )
+
+
+def _has_cdi() -> bool:
+    return any(any(Path(folder).glob("*nvidia*")) for folder in ("/etc/cdi", "/var/run/cdi"))
+
+
+def _apptainer() -> Finding:
+    if not shutil.which("apptainer"):
+        return Finding("engine", "problem", "apptainer is not on the PATH", "load its module, or use --runtime venv")
+    asked = subprocess.run(["apptainer", "--version"], capture_output=True, text=True, check=False)
+    return Finding("engine", "problem" if asked.returncode else "ok", (asked.stdout or asked.stderr).strip())
+
+
 def _buildx() -> Finding:
     if not shutil.which("docker"):
         return Finding("buildx", "problem", "the docker command is not on PATH", "install Docker's client and buildx")
@@ -153,7 +183,7 @@ def _buildx() -> Finding:
 def _base_image(engine: Engine, settings: Settings, hardware: Hardware) -> Iterator[Finding]:
     release = cuda_release(settings.cuda)
     name = settings.base_image or default_base_image(release, hardware.accelerator)
-    found = inspect_image(engine, name)
+    found = engine.inspect(name)
     # Of a user's own image, nothing is known until it is pulled.
     image = image_variables(found) if found else {} if settings.base_image else expected_variables(release)
     if hardware.gpus and (why := image_problem(image, hardware)):
@@ -184,10 +214,9 @@ def _toolkit(engine: Engine, hardware: Hardware) -> Finding:
         return Finding("NVIDIA toolkit", "ok", "not needed without a GPU")
     if engine.drops_gpus:
         seen = f"Podman {engine.version} cannot hand GPUs to these containers"
-        return Finding("engine", "problem", seen, "upgrade to 5.4, or use --runtime venv")
+        return Finding("engine", "problem", seen, "upgrade to 5.4, or use --runtime podman")
     if engine.podman:
-        ready = any(any(Path(folder).glob("*nvidia*")) for folder in ("/etc/cdi", "/var/run/cdi"))
-        steps = "`nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+        ready, steps = _has_cdi(), _CDI
     else:
         ready = bool(engine.has_nvidia_runtime or engine.cdi_devices or shutil.which("nvidia-container-runtime-hook"))
         steps = "`nvidia-ctk runtime configure --runtime=docker`, restart the engine"

@@ -147,3 +147,5 @@ class Account:
     seeded_itself: bool = False
     had_dropout: bool = False
     compiled: bool = False
+    #: The distributions that it has imported.
+    packages: list[str] = field(default_factory=list)

@@ -33,6 +33,7 @@ from trainmatrix_kit.probe.models import name_modules
 from trainmatrix_kit.probe.shards import Shard, find_shards, local
 from trainmatrix_kit.probe.shuffling import follow_samplers
 from trainmatrix_kit.probe.tracing import Tracer
+from trainmatrix_kit.worker import imported
 
 _CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "_clip_grads_with_norm_")
 _DEEPSPEED_OPTIMIZERS = {
@@ -295,6 +296,7 @@ class Observer:
         account.batch_norms = [name for name, module in self._modules if id(module) in tracer.batch_norms]
         account.seeded_itself = torch.initial_seed() != self._request.seed
         account.had_dropout, account.compiled = bool(tracer.dropout.met), bool(tracer.compiled)
+        account.packages = imported.distributions()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         write_atomically(Path(self._request.file), account)

@@ -61,6 +61,7 @@ def test_trains(script: _Script) -> None:
     own = script.own
     script.cell.record(**{"steps observed": own.steps})
     script.cell.notes["remarks"] = alone.remarks(own, script.runs.steps) + script.runs.changes
+    script.cell.notes["packages"] = own.accounts[0].packages
     require(alone.not_finite(own))
 
 

@@ -50,6 +50,8 @@ SCRIPT, SCRIPT_PYTHON = "TRAINMATRIX_PROBED", "TRAINMATRIX_SCRIPT_PYTHON"
 
 class _RunDetails(TypedDict, total=False):
     script: Script | None
+    pytest_args: list[str]
+    tests: list[str]  # paths, in place of the whole folder
 
 
 class Run(_RunDetails):
@@ -87,7 +89,7 @@ class RankReport(TypedDict):
     details: str
     seconds: float
     # Any of "measure", "losses", "evidence", "profile", "tracked" and "fingerprint", shaped as in results.json,
-    # "shims" and "remarks", which are lists of strings, INCONCLUSIVE, OF_ALL_RANKS, STATUS,
+    # "shims", "remarks" and "packages", which are lists of strings, INCONCLUSIVE, OF_ALL_RANKS, STATUS,
     # "incomplete", true for a module that skipped whole and for a test that skipped for a missing package, and
     # "teardown", true if it was a fixture's teardown that failed.
     notes: dict[str, Any]
@@ -153,6 +155,7 @@ class Mark(TypedDict):
 class _Observations(TypedDict, total=False):
     marks: list[Mark]
     notes: list[str]
+    packages: list[str]  # the distributions that its ranks imported
     imported: dict[str, bool]  # for each of `Start.overrides` that has modules, whether a rank imported one
 
 
@@ -168,6 +171,9 @@ class Done(_Observations):
 
 
 AboutCell = CheckReport | File | Output | Done
+
+# For `trainmatrix repro`: with this variable, a check lists the jobs that it trained under this key of its evidence.
+JOBS_VARIABLE, JOBS = "TRAINMATRIX_LIST_JOBS", "jobs"
 
 # For `trainmatrix selftest`: the variable that names a cell's fault, and two keys of its checks' evidence.
 FAULT_VARIABLE = "TRAINMATRIX_FAULT"

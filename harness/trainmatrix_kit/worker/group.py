@@ -148,6 +148,7 @@ class RankGroup:
                 rank.expected = message["code"]
                 self._teardown_errors += [own(message["report"])] if message["report"] else []
                 self._cell.origins |= message["origins"]
+                self._cell.packages.update(message["packages"])
                 self._cell.alone.append(message["alone"])
 
     def _collected(self, rank: Rank, names: list[str], deselected: int) -> None:

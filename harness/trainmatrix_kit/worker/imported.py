@@ -1,4 +1,4 @@
-"""Observes what a cell's processes imported: whether they used the packages of --with, and whether they used torch."""
+"""Observes what a cell's processes imported: which packages, whether those of --with, and whether torch."""
 
 import filecmp
 import importlib.machinery
@@ -8,10 +8,33 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 # Some distributions install these by mistake, and a suite may well have its own.
 _GENERIC_NAMES = frozenset({"test", "tests", "docs", "examples", "benchmarks", "scripts", "tools", "conftest", "setup"})
+# In a RECORD file: a module or package at the top, or a package one level down, where namespaces keep theirs.
+_OUTER_MODULE = re.compile(r"^(\w+)(?:\.py|\.[\w.-]*so|(/\w+)?/__init__\.py),", re.MULTILINE)
+
+
+@cache
+def distribution_of() -> dict[str, str]:
+    """The distribution of each outer module. Of two that have it, it is the one that an import finds first."""
+    owners: dict[str, str] = {}
+    for distribution in importlib.metadata.distributions():
+        found = _OUTER_MODULE.findall(distribution.read_text("RECORD") or "")
+        modules = [top + below.replace("/", ".") for top, below in found if not top.startswith("__editable__")]
+        for name in (distribution.metadata and distribution.metadata.get_all("Name")) or ():
+            for module in modules or (distribution.read_text("top_level.txt") or name.replace("-", "_")).split():
+                owners.setdefault(module, re.sub(r"[-_.]+", "-", name).lower())
+    return owners
+
+
+def distributions() -> list[str]:
+    """Those that this process has imported."""
+    return sorted(
+        {name for module, name in distribution_of().items() if module in sys.modules and module not in _GENERIC_NAMES}
+    )
 
 
 def absent(modules: Iterable[str]) -> list[str]:

@@ -45,6 +45,7 @@ def preload(modules: list[str], frameworks: list[str]) -> None:
         for module in () if imported.absent(frameworks) else modules:
             importlib.import_module(module)
         session.warm_up()
+        imported.distribution_of()
         _keep_code()
 
 

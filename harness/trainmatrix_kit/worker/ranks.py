@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainmatrix_kit.launcher import expanded
 from trainmatrix_kit.wire.protocol import Run
 from trainmatrix_kit.worker import exits, processes
 from trainmatrix_kit.worker.channel import Channel
@@ -56,7 +57,7 @@ class Launcher:
                 ours.close()
             os.environ.update(env, TRAINMATRIX_JUNIT=f"{files}.xml")
             if command := self._run["command"]:
-                return _execute(command)
+                return _execute(expanded(command))
             return self._pytest(files, theirs.detach() if theirs else None, ended or [])
 
         rank = Rank(number=number, pid=processes.fork(child), files=files, channel=Channel(ours) if ours else None)
@@ -76,6 +77,8 @@ class Launcher:
             ended=list(ended),
             given=list(self._run["env"]),
             watched=self._watched,
+            pytest_args=self._run.get("pytest_args", []),
+            tests=self._run.get("tests", []),
             script=bool(self._run.get("script")),
         )
         if self._cold:

@@ -228,6 +228,7 @@ class Reporter:
             "code": code if error or code == self._status else None,
             "report": failure,
             "origins": imported.origins(watched),
+            "packages": imported.distributions(),
             "alone": imported.uses_torch() and not self._formed_group,
         }
         self._channel.send(message)

@@ -38,6 +38,8 @@ class SessionSettings(TypedDict):
     ended: list[str]  # the checks that earlier ranks of this cell have run
     given: list[str]  # the names of the variables that the user or the suite set
     watched: list[str]  # the modules whose origin it reports
+    pytest_args: list[str]
+    tests: list[str]
     script: bool  # whether to run the checks of a script, and none of the folder's tests
 
 
@@ -47,19 +49,25 @@ def run_session(settings: SessionSettings) -> int:
     faulthandler.register(STACK_SIGNAL, file=os.open(f"{files}.stack", os.O_WRONLY | os.O_CREAT, 0o600))
     faulthandler.enable()
     arguments = [f"--junitxml={files}.xml", f"--basetemp={files}.tmp", "-o", f"cache_dir={files}.cache"]
-    arguments += ["-k", settings["keyword"]] if settings["keyword"] else []
+    arguments = [*settings["pytest_args"], *arguments]
+    plugins: list[object] = [plugin]
+    if (keyword := settings["keyword"]) and settings["pytest_args"]:
+        plugins.append(_Narrowed(keyword))
+    elif keyword:
+        arguments += ["-k", keyword]
     if settings["script"]:
         checks = Path(plugin.__file__).with_name("scripts") / "checks.py"
         arguments += [*_without_settings(checks.parent), "--import-mode=importlib", str(checks)]
     elif not settings["own_settings"]:
         arguments += _without_settings(Path.cwd())
+    arguments += settings["tests"]
     if settings["channel"] is None:
-        return _pytest(arguments, [plugin], autoload=_has_plugins())
+        return _pytest(arguments, plugins, autoload=_has_plugins())
     given = {name: os.environ[name] for name in settings["given"] if name in os.environ}
     masker = Masker({}, os.environ, also_given=[given])
     reporter, error = Reporter(settings["channel"], settings["skips"], settings["ended"], masker), None
     try:
-        code = _pytest(arguments, [plugin, reporter], autoload=_has_plugins())
+        code = _pytest(arguments, [*plugins, reporter], autoload=_has_plugins())
     except BaseException as raised:
         traceback.print_exc()
         code, error = int(pytest.ExitCode.TESTS_FAILED), raised
@@ -105,6 +113,16 @@ class _StopOnceLoaded:
     def pytest_load_initial_conftests(self) -> Generator[None, None, None]:
         raise pytest.UsageError("the plugins are loaded")
         yield
+
+
+class _Narrowed:
+    """The run's -k holds together with the suite's own, where pytest would take only the last."""
+
+    def __init__(self, keyword: str) -> None:
+        self._keyword = keyword
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.option.keyword = " and ".join(f"({each})" for each in (config.option.keyword, self._keyword) if each)
 
 
 class _AsOneRank:

@@ -26,6 +26,7 @@ class CellState:
     watched: WatchedPackages
     # The watched modules that its ranks imported, each with its file.
     origins: dict[str, str] = field(default_factory=dict)
+    packages: set[str] = field(default_factory=set)
     # For each rank that has finished, whether it imported torch and formed no process group.
     alone: list[bool] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
@@ -71,4 +72,5 @@ class CellState:
         # A script's imports are in processes of its own.
         if ran and not self.run.get("script"):
             done["imported"] = self.watched.imported(self.origins)
+            done["packages"] = sorted(self.packages)
         return done

@@ -21,6 +21,7 @@ from trainmatrix.execution.executor import (
     WorkerMessage,
     describe_machine,
     run_request,
+    start_request,
 )
 from trainmatrix.execution.scheduler import Capacity, Leases, Placement, Scheduler, Task
 from trainmatrix.execution.sites import Site, workers
@@ -80,7 +81,6 @@ class LocalExecutor:
         self._noticed: set[str] = set()
         self._build_queue: BuildQueue | None = None
         self._keep_warm = keep_warm
-        self._as_it_is = not settings.installs
         self._closed = False
 
     def submit(self, assignment: Assignment) -> None:
@@ -147,13 +147,7 @@ class LocalExecutor:
 
     def _new_worker(self, build: str, gpus: Sequence[str]) -> Worker:
         seconds = self._import_seconds[build]
-        start = protocol.Start(
-            kind="start",
-            preload=list(self._plan.builds[build].suite.preload),
-            frameworks=list(self._plan.builds[build].suite.frameworks) if self._as_it_is else [],
-            overrides=list(self._environments[build].overrides.packages),
-            timeout=seconds,
-        )
+        start = start_request(self._plan.builds[build], self._settings, self._environments[build].overrides, seconds)
         env = self._plan.builds[build].env_on(self._plan.hardware.accelerator)
         connection = WorkerConnection(self._environments[build], env, gpus, start, lambda *item: self._post(item))
         self._workers[connection] = Worker(build=build, connection=connection, import_seconds=seconds)
@@ -170,7 +164,7 @@ class LocalExecutor:
             self._notice("waiting for GPUs that another run has leased")
 
     def _start(self, assignment: Assignment, placement: Placement, worker: Worker | None) -> None:
-        request = run_request(assignment, self._plan, self._settings, placement.gpus, as_it_is=self._as_it_is)
+        request = run_request(assignment, self._plan, self._settings, placement.gpus)
         note = self._notes.get(assignment.ticket)
         self._outbox.append(Started(assignment.ticket, platform.node(), placement.gpus, note))
         if worker:
@@ -233,6 +227,7 @@ class LocalExecutor:
             image_digest=environment.image_digest,
             python=ready["python"],
             packages=ready["packages"],
+            added={name: ready["packages"].get(name, "") for name in environment.overrides.added},
         )
         self._outbox.append(Prepared(worker.build, stack, environment.overrides))
         if ready["cold"]:

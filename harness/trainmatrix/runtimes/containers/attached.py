@@ -1,4 +1,4 @@
-"""A worker in a container, whose standard streams go through the engine's attach socket."""
+"""A worker in a Docker container, whose standard streams go through the engine's attach socket."""
 
 import queue
 import signal
@@ -6,18 +6,42 @@ import socket
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from docker.errors import DockerException
 
 from trainmatrix.base.errors import MachineryError
 from trainmatrix.runtimes.containers.engine import Engine, asking
-from trainmatrix.runtimes.containers.launching import remove
-from trainmatrix.runtimes.interface import Ending, Tail
+from trainmatrix.runtimes.containers.launching import Containers, orphaned_containers, remove
+from trainmatrix.runtimes.containers.specs import ContainerSpec
+from trainmatrix.runtimes.interface import Ending, Tail, WorkerProcess, run_in_foreground
 
 _HEADER = struct.Struct(">BxxxL")
 _STDOUT = 1
+
+
+class DockerLauncher:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._containers = engine, Containers(engine)
+        # A container that was never started cannot remove itself when the run that created it is killed.
+        for container in orphaned_containers(engine, status="created"):
+            remove(engine, container)
+
+    @contextmanager
+    def worker(self, spec: ContainerSpec) -> Iterator[WorkerProcess]:
+        with self._containers.created(spec) as container, closing(AttachedWorker(self._engine, container)) as worker:
+            yield worker
+
+    def shell(self, spec: ContainerSpec) -> int:
+        with self._containers.created(spec) as container:
+            return run_in_foreground(
+                [*self._engine.command, "start", "--attach", "--interactive", container], None, None
+            )
+
+    def close(self) -> None:
+        self._containers.close()
+        self._engine.api.close()
 
 
 class AttachedWorker:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import docker
 from docker.context import ContextAPI
-from docker.errors import APIError, DockerException, ImageNotFound
+from docker.errors import APIError, DockerException
 
 from trainmatrix.base.errors import MachineryError, NoEngineError
 from trainmatrix.base.secrets import mask_urls
@@ -46,6 +46,24 @@ class Engine:
     def command(self) -> list[str]:
         """The client that builds, pulls and attaches. Podman has no BuildKit for Docker's client to use."""
         return ["podman", "--url", self.address] if self.podman else ["docker"]
+
+    @property
+    def environ(self) -> dict[str, str]:
+        return dict(os.environ)
+
+    @property
+    def limits(self) -> list[str]:
+        return []
+
+    def inspect(self, name: str) -> dict[str, Any] | None:
+        with asking(f"look up the image {name}"):
+            try:
+                return self.api.inspect_image(name)  # type: ignore[no-untyped-call]
+            except APIError as error:
+                # A name that no image could have is a 400.
+                if error.status_code not in (400, 404):
+                    raise
+                return None
 
     @property
     def drops_gpus(self) -> bool:
@@ -132,15 +150,3 @@ def asking(what: str) -> Iterator[None]:
         raise MachineryError(f"the Docker engine could not {what}: {reason}") from error
     except (DockerException, OSError) as error:
         raise MachineryError(f"the Docker engine stopped answering, and could not {what}") from error
-
-
-def inspect_image(engine: Engine, name: str) -> dict[str, Any] | None:
-    with asking(f"look up the image {name}"):
-        try:
-            return engine.api.inspect_image(name)  # type: ignore[no-untyped-call]
-        except ImageNotFound:
-            return None
-
-
-def image_variables(image: dict[str, Any]) -> dict[str, str]:
-    return dict(entry.partition("=")[::2] for entry in (image.get("Config") or {}).get("Env") or ())

@@ -1,4 +1,4 @@
-"""Creating a container: how it is confined, how folders get into it, and who removes it.
+"""Creating a Docker container: how it is confined, how folders get into it, and who removes it.
 
 A folder is mounted read-only where it can be. It is copied where the container's user could not read it (mode 700),
 where it has a link that leads outside, under SELinux, and where the engine sees other files than this process does.
@@ -6,7 +6,6 @@ where it has a link that leads outside, under SELinux, and where the engine sees
 
 import io
 import os
-import re
 import socket
 import stat
 import tarfile
@@ -15,7 +14,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,26 +22,16 @@ from docker.errors import DockerException
 from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from trainmatrix.base.errors import MachineryError
-from trainmatrix.base.files import walk_sources
 from trainmatrix.runtimes.containers.engine import Engine, asking
+from trainmatrix.runtimes.containers.specs import CDI_KIND, HOSTNAME, HOSTS, ContainerSpec, can_mount, walk
 
 RUN_LABEL = "trainmatrix.run"
 OWNER_LABEL = "trainmatrix.owner"
 
-# Made by images/Dockerfile.
-USER = "10001:10001"
-BIN = "/opt/venv/bin"
-
-_HOSTNAME = "trainmatrix"
-# The second entry is the form in which c10d looks its peers up, with a warning each time that it fails.
-_HOSTS = [f"{_HOSTNAME}:127.0.0.1", "localhost:::ffff:127.0.0.1"]
-_CDI_KIND = "nvidia.com/gpu"
-_TOOLKIT_LIBRARIES = re.compile(r"/usr/local/cuda[^/]*/(lib64|targets/[^/]+/lib)/?")
 _REMOVAL_SECONDS = 3.0
 # A container whose owner cannot be seen from here is left this long to be started.
 _STARTING_SECONDS = 600
 
-_NOT_COPIED = ("__pycache__", ".git", ".nox")
 _CHUNK = 1 << 20
 
 
@@ -64,40 +52,15 @@ def _process_space() -> str:
     return socket.gethostname()
 
 
-@dataclass(frozen=True, kw_only=True)
-class ContainerSpec:
-    """`folders` maps a path in the container to the folder of this machine that appears there."""
-
-    image: str
-    command: Sequence[str]
-    run: str
-    folders: Mapping[str, Path]
-    workdir: str = "/"
-    env: Mapping[str, str]
-    gpus: Sequence[str] = ()
-    tty: bool = False
-
-
 def shared_memory(engine: Engine) -> int:
     """A ceiling, not a reservation. Docker's own 64 MB is too little for NCCL, data loaders and Ray."""
     return max(engine.memory // 2, 1 << 30)
 
 
-def library_path(image: Mapping[str, str]) -> dict[str, str]:
-    """An image's LD_LIBRARY_PATH without the CUDA toolkit's folders, and nothing if it has none.
-
-    The loader reads this variable before a wheel's own RUNPATH, so the toolkit's cuBLAS would displace the one that
-    the wheel was built for (pytorch #174320). What a wheel does not bring is still found through ld.so.conf.
-    """
-    folders = image.get("LD_LIBRARY_PATH", "").split(":")
-    kept = [folder for folder in folders if not _TOOLKIT_LIBRARIES.fullmatch(folder)]
-    return {} if kept == folders else {"LD_LIBRARY_PATH": ":".join(filter(None, kept))}
-
-
 def gpu_requests(engine: Engine, gpus: Sequence[str]) -> list[DeviceRequest]:
     if not gpus:
         return []
-    names = [f"{_CDI_KIND}={uuid}" for uuid in gpus]
+    names = [f"{CDI_KIND}={uuid}" for uuid in gpus]
     if engine.podman or engine.cdi_devices.issuperset(names):
         return [DeviceRequest(driver="cdi", device_ids=names)]
     return [DeviceRequest(driver="nvidia", device_ids=list(gpus), capabilities=[["gpu", "compute", "utility"]])]
@@ -108,10 +71,15 @@ def host_config(engine: Engine, spec: ContainerSpec, mounted: Mapping[str, Path]
         auto_remove=True,
         init=True,
         network_mode="none",
-        extra_hosts=_HOSTS,
+        extra_hosts=HOSTS,
         cap_drop=["ALL"],
-        # SELinux's policy for containers denies NVIDIA's device files.
-        security_opt=["no-new-privileges", *(["label=disable"] if engine.selinux and spec.gpus else [])],
+        cap_add=["DAC_OVERRIDE"] if spec.mounts else None,
+        group_add=spec.groups(rootless=engine.rootless) or None,
+        # SELinux's policy for containers denies NVIDIA's device files, and the user's own files.
+        security_opt=[
+            "no-new-privileges",
+            *(["label=disable"] if engine.selinux and (spec.gpus or spec.mounts) else []),
+        ],
         shm_size=shared_memory(engine),
         mounts=[Mount(target, str(path.resolve()), type="bind", read_only=True) for target, path in mounted.items()],
         device_requests=gpu_requests(engine, spec.gpus) or None,
@@ -125,10 +93,7 @@ def host_config(engine: Engine, spec: ContainerSpec, mounted: Mapping[str, Path]
 def variables(engine: Engine, spec: ContainerSpec) -> dict[str, str]:
     by_hook = any(request.driver == "nvidia" for request in gpu_requests(engine, spec.gpus))
     return {
-        "HOME": "/home/trainmatrix",
-        "USER": "trainmatrix",
-        "LOGNAME": "trainmatrix",
-        **spec.env,
+        **spec.variables(),
         # NVIDIA's images say "all", which an engine whose default runtime is NVIDIA's would obey.
         "NVIDIA_VISIBLE_DEVICES": ",".join(spec.gpus) if by_hook else "void",
     }
@@ -142,13 +107,16 @@ def created(engine: Engine, spec: ContainerSpec, check: Callable[[], None] = lam
     """
     mounted = {target: path for target, path in spec.folders.items() if _can_mount(engine, path)}
     copied = {target: path for target, path in spec.folders.items() if target not in mounted}
+    (mounted if engine.shares_files else copied).update({str(path): path for path in spec.mounts})
     check()
     with asking("create a container"):
         container: str = engine.api.create_container(
             spec.image,
-            list(spec.command),
-            hostname=_HOSTNAME,
-            user=USER,
+            list(spec.command[1:]),
+            entrypoint=list(spec.command[:1]),
+            healthcheck={"test": ["NONE"]},
+            hostname=HOSTNAME,
+            user=spec.user(rootless=engine.rootless),
             working_dir=spec.workdir,
             environment=variables(engine, spec),
             labels={RUN_LABEL: spec.run, OWNER_LABEL: owner()},
@@ -212,18 +180,6 @@ def remove(engine: Engine, container: str) -> None:
         engine.api.remove_container(container, force=True, v=True)
 
 
-def can_mount(folder: Path) -> bool:
-    root = folder.resolve()
-    for path in _walk(root):
-        if path.is_symlink() and (path.readlink().is_absolute() or not path.resolve().is_relative_to(root)):
-            return False
-        mode = path.stat().st_mode
-        # The container has another user, so everyone must be allowed to read or run what the owner may.
-        if (mode >> 6) & ~mode & (stat.S_IROTH | stat.S_IXOTH):
-            return False
-    return True
-
-
 @contextmanager
 def archive(folders: Mapping[str, Path], check: Callable[[], None]) -> Iterator[Iterator[bytes]]:
     """The chunks of a tar file that holds each folder at its path in the container, owned by root and read-only.
@@ -234,8 +190,8 @@ def archive(folders: Mapping[str, Path], check: Callable[[], None]) -> Iterator[
         try:
             with tarfile.open(fileobj=_CheckedWriter(file, check), mode="w|", dereference=True) as tar:
                 for target, folder in folders.items():
-                    for path in _walk(folder):
-                        tar.add(path, f"{target}/{path.relative_to(folder)}", recursive=False, filter=_read_only)
+                    for path in walk(folder) if folder.is_dir() else [folder]:
+                        tar.add(path, Path(target, path.relative_to(folder)), recursive=False, filter=_read_only)
         except OSError as error:
             raise MachineryError(f"cannot copy {error.filename} into the container: {error.strerror}") from error
         file.seek(0)
@@ -262,10 +218,6 @@ def _read_only(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     entry.uname = entry.gname = "root"
     entry.mode = 0o555 if entry.isdir() or entry.mode & stat.S_IXUSR else 0o444
     return entry
-
-
-def _walk(root: Path) -> Iterator[Path]:
-    return walk_sources(root, lambda folder: folder.name in _NOT_COPIED)
 
 
 def orphaned_containers(engine: Engine, **filters: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from trainmatrix.config.settings import Settings
 from trainmatrix.config.suites import Suite
 from trainmatrix.execution.sites.ray.messages import SuiteArchive
 from trainmatrix.planning.plan import Build
+from trainmatrix.stacks.freezes import Freeze, read_freeze
 from trainmatrix.stacks.needs import Needs
 from trainmatrix.stacks.requirements import Git, Local, parse_requirement
 from trainmatrix.stacks.sources import Source, git_source, local_source
@@ -34,16 +35,27 @@ class Packer:
     def pack(self, build: Build) -> SuiteArchive:
         """Raises BuildError if this suite cannot be sent."""
         suite, needs = build.suite, Needs.of(build)
-        own = needs.parsed_requirements() if self._settings.installs else []
+        own = needs.parsed_requirements() if self._settings.runtime != "current" else []
         try:
             with tempfile.TemporaryDirectory(prefix="trainmatrix-") as staged:
                 requirements = tuple(self._stage(*each, suite, Path(staged)) for each in own)
                 overrides = tuple(self._stage(*each, suite, Path(staged)) for each in needs.parsed_overrides())
-                files = [(path, Path("suite", suite.name, name)) for path, name in self._files(suite.directory)]
+                frozen = build.stack.requirements
+                freeze = self._freeze(read_freeze(frozen), suite, Path(staged)) if frozen else None
+                files = [(path, Path("suite", suite.name, name)) for path, name in self._files(suite.workdir)]
                 files += [(path, path.relative_to(staged)) for path in Path(staged).rglob("*")]
-                return SuiteArchive(content=_archive(suite, files), requirements=requirements, overrides=overrides)
+                return SuiteArchive(
+                    content=_archive(suite, files), requirements=requirements, overrides=overrides, freeze=freeze
+                )
         except OSError as error:
             raise BuildError(f"cannot pack {suite.name} for the nodes: {error}") from error
+
+    def _freeze(self, freeze: Freeze, suite: Suite, staged: Path) -> str:
+        (staged / "constraints.txt").write_text("\n".join(freeze.constraints))
+        lines = [f"--constraint {_ROOT}/constraints.txt", *freeze.option_lines()]
+        for text, wanted in freeze.entries:
+            lines.append(" --hash=".join([self._stage(text, wanted, suite, staged), *freeze.hashes[text]]))
+        return "\n".join(lines)
 
     def _stage(self, text: str, wanted: object, suite: Suite, staged: Path) -> str:
         if isinstance(wanted, Local):
@@ -71,7 +83,7 @@ def _archive(suite: Suite, files: Sequence[tuple[Path, Path]]) -> bytes:
         largest = max(files, key=lambda file: file[0].stat().st_size)[1]
         raise BuildError(
             f"{suite.name} and its local packages are {size / 2**20:,.0f} MiB, and at most {MOST_BYTES // 2**20:,} are "
-            f"sent to a node. The largest file is {largest.name}; keep data outside {suite.directory}."
+            f"sent to a node. The largest file is {largest.name}; keep data outside {suite.workdir}."
         )
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1, dereference=True) as archive:
@@ -90,5 +102,9 @@ def unpack(packed: SuiteArchive, build: Build, root: Path) -> Build:
     def placed(texts: Sequence[str]) -> tuple[str, ...]:
         return tuple(f"{root}{text.removeprefix(_ROOT)}" if text.startswith(_ROOT) else text for text in texts)
 
-    suite = build.suite.replace(directory=root / "suite" / build.suite.name, requirements=placed(packed.requirements))
-    return Build(suite, replace(build.stack, overrides=placed(packed.overrides)))
+    folder, stack = root / "suite" / build.suite.name, replace(build.stack, overrides=placed(packed.overrides))
+    if packed.freeze and stack.requirements:
+        (file := root / "freeze" / stack.requirements.name).parent.mkdir()
+        file.write_text(packed.freeze.replace(_ROOT, str(root)))
+        stack = replace(stack, requirements=file)
+    return Build(build.suite.replace(directory=folder, project=None, requirements=placed(packed.requirements)), stack)

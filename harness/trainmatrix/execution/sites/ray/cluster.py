@@ -71,7 +71,7 @@ class Cluster:
             if isinstance(answer, TrainmatrixError):
                 raise (UsageError if isinstance(answer, UsageError) else MachineryError)(f"node {name}: {answer}")
         names = set(answers.values())
-        return names.pop() if len(names) == 1 else "venv"
+        return names.pop().partition("+")[0] if len(names) == 1 else "venv"
 
 
 @contextlib.contextmanager

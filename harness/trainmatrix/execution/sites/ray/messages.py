@@ -32,11 +32,13 @@ class AskRuntime:
 
 @dataclass(frozen=True, kw_only=True)
 class SuiteArchive:
-    """A suite and its local packages. In the two lists, `{root}` stands for where the archive is unpacked."""
+    """A suite and its local packages. In the texts, `{root}` stands for where the archive is unpacked."""
 
     content: bytes
     requirements: tuple[str, ...]
     overrides: tuple[str, ...]
+    # The text of the stack's requirements file, with all that it includes.
+    freeze: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

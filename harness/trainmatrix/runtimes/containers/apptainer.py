@@ -1,0 +1,218 @@
+"""Apptainer, which runs an image that is a file, as the user who starts it. It builds nothing from a Dockerfile."""
+
+import csv
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from trainmatrix.base.errors import BuildError, NoEngineError
+from trainmatrix.base.files import digest, files_digest
+from trainmatrix.base.resources import IMAGES
+from trainmatrix.base.text import first_line, without_escapes
+from trainmatrix.runtimes.containers.engine import connect
+from trainmatrix.runtimes.containers.engines import DockerRuntime, EngineRuntime, PodmanRuntime
+from trainmatrix.runtimes.containers.runtime import ContainerRuntime
+from trainmatrix.runtimes.containers.specs import HOSTS, ContainerImage, ContainerSpec, bind_sources
+from trainmatrix.runtimes.interface import Origin, WorkerProcess, run_in_foreground
+from trainmatrix.runtimes.interpreter import LocalWorker
+from trainmatrix.stacks.cache import building, cache_folder, using
+from trainmatrix.stacks.exports import ARCHIVE, Entry, Export
+from trainmatrix.stacks.needs import Needs, Overrides, Progress, RuntimeOptions
+
+FOLDER = "sif"
+_HOME = "/home/trainmatrix"
+_DRIVER_LIBRARIES = "/.singularity.d/libs"
+_NO_NETWORK = ("--net", "--network=none", "--hostname=trainmatrix")
+
+
+class Apptainer:
+    def __init__(self) -> None:
+        if not shutil.which("apptainer"):
+            raise NoEngineError("apptainer is not on the PATH; load its module, or use --runtime venv")
+        self._modes: dict[str, tuple[str, ...]] = {}
+
+    @contextmanager
+    def worker(self, spec: ContainerSpec) -> Iterator[WorkerProcess]:
+        with self._prepared(spec) as (command, variables):
+            process = LocalWorker(command, Path("/"), variables)
+            try:
+                yield process
+            finally:
+                process.close()
+
+    def shell(self, spec: ContainerSpec) -> int:
+        with self._prepared(spec) as (command, variables):
+            return run_in_foreground(command, variables, None)
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+    def _mode(self, image: str) -> tuple[str, ...]:
+        """Sites differ in whether Apptainer needs a user namespace, and in whether it may make one for the network."""
+        errors = []
+        for mode in (_NO_NETWORK, ("--userns", *_NO_NETWORK), (), ("--userns",)) if image not in self._modes else ():
+            command = ["apptainer", "--silent", "exec", "--containall", *mode, image, "true"]
+            tried = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
+            )
+            if not tried.returncode:
+                return self._modes.setdefault(image, mode)
+            errors.append(first_line(without_escapes(tried.stderr), 400))
+        if errors:
+            raise BuildError("\n  ".join([f"Apptainer cannot start {image}:", *dict.fromkeys(errors)]))
+        return self._modes[image]
+
+    @contextmanager
+    def _prepared(self, spec: ContainerSpec) -> Iterator[tuple[list[str], dict[str, str]]]:
+        mode = self._mode(spec.image)
+        with tempfile.TemporaryDirectory(prefix="trainmatrix-", ignore_cleanup_errors=True) as name:
+            scratch = Path(name)
+            binds = bind_sources(spec, scratch)
+            if "--net" in mode:
+                hosts = ["localhost:127.0.0.1", "localhost:::1", *HOSTS]
+                binds["/etc/hosts"] = scratch / "hosts"
+                binds["/etc/hosts"].write_text("".join("{1} {0}\n".format(*each.split(":", 1)) for each in hosts))
+            for folder in ("home", "work"):
+                (scratch / folder).mkdir()
+            yield ["apptainer", "--silent", "exec", *mode, *options(spec, binds, scratch)], variables(spec)
+
+
+def options(spec: ContainerSpec, binds: dict[str, Path], scratch: Path) -> list[str]:
+    def mount(target: str, source: Path) -> str:
+        csv.writer(line := io.StringIO()).writerow(["type=bind", f"src={source}", f"dst={target}", "ro"])
+        return f"--mount={line.getvalue().strip()}"
+
+    return [
+        # Without --workdir, /tmp would be a few megabytes of memory.
+        *("--containall", "--no-eval", f"--workdir={scratch}/work", f"--home={scratch}/home:{_HOME}"),
+        *(mount(target, source) for target, source in binds.items()),
+        *(["--nv"] if spec.gpus else []),
+        f"--pwd={spec.workdir or '/'}",
+        spec.image,
+        *spec.command,
+    ]
+
+
+def variables(spec: ContainerSpec) -> dict[str, str]:
+    """Those of the `apptainer` command. It hands on only what has its prefix."""
+    # --nv shows every card of the machine.
+    inside = {"CUDA_VISIBLE_DEVICES": ",".join(spec.gpus), **spec.variables()}
+    inside.pop("HOME", None)
+    if "LD_LIBRARY_PATH" in inside:
+        inside["LD_LIBRARY_PATH"] = ":".join(filter(None, [inside["LD_LIBRARY_PATH"], _DRIVER_LIBRARIES]))
+    own = {
+        name: value for name, value in os.environ.items() if not name.startswith(("APPTAINERENV_", "SINGULARITYENV_"))
+    }
+    return own | {f"APPTAINERENV_{name}": value for name, value in inside.items()}
+
+
+class ApptainerRuntime(ContainerRuntime):
+    name = "apptainer"
+
+    def __init__(self, options: RuntimeOptions, images: Path = IMAGES) -> None:
+        super().__init__(Apptainer(), options, images)
+        self._images = images
+        self._engine: EngineRuntime | None = None
+
+    def build(self, needs: Needs, progress: Progress) -> tuple[ContainerImage, Origin, Overrides]:
+        image, origin, overrides = self._maker("build an image").build(needs, progress)
+        return self._from_engine(image, origin, progress), origin, overrides
+
+    def take(self, name: str, progress: Progress) -> tuple[ContainerImage, Origin]:
+        path = Path(name).expanduser().absolute()
+        if "://" in name:
+            file, _ = self._converted(digest(name), lambda _: name, name, progress)
+        elif not path.exists() and (name.endswith((".sif", ".simg", ".tar")) or name.startswith((".", "/", "~"))):
+            raise BuildError(f"there is no image at {path}")
+        elif not path.exists():
+            image, origin = self._maker(f"find {name}, which is no file. For a registry's, write docker://{name}").take(
+                name, progress
+            )
+            return self._from_engine(image, origin, progress), origin
+        elif path.suffix == ".tar":
+            file, _ = self._converted(files_digest([path], ""), lambda _: f"docker-archive:{path}", name, progress)
+        else:
+            file = path
+        # A SIF's header has an id of its own. A sandbox is a folder, and has none.
+        identity = f"sif:{files_digest([file], '')}" if file.is_file() else f"sandbox:{digest(str(file))}"
+        return ContainerImage(tag=name, id=identity, variables={}, file=str(file)), Origin()
+
+    def load(self, export: Export, entry: Entry, progress: Progress) -> ContainerImage:
+        assert entry.image
+        source = partial(_one_image, export.folder / ARCHIVE, entry.image)
+        file, made = self._converted(digest(entry.image_id), source, entry.image, progress)
+        return ContainerImage(tag=entry.image, id=entry.image_id, variables=entry.variables, built=made, file=str(file))
+
+    def cancel(self) -> None:
+        super().cancel()
+        if self._engine:
+            self._engine.cancel()
+
+    def _maker(self, purpose: str) -> EngineRuntime:
+        for opened in (lambda *given: DockerRuntime(connect(), *given), PodmanRuntime):
+            with suppress(NoEngineError):
+                if not self._engine:
+                    self._engine = opened(self._options, self._images)
+                    self._held.callback(self._engine.close)
+                return self._engine
+        raise BuildError(
+            f"Apptainer needs Docker or Podman to {purpose}. Give a SIF with --image, or run `trainmatrix build "
+            "--export DIR` on a machine that has one of them, and give --from DIR here"
+        )
+
+    def _from_engine(self, image: ContainerImage, origin: Origin, progress: Progress) -> ContainerImage:
+        def saved(scratch: Path) -> str:
+            assert origin.store
+            command = [*origin.store.command, "save", "--output", str(scratch / ARCHIVE), image.id]
+            self._tools.run(f"saving {image.tag}", command, env=origin.store.environ)
+            return f"docker-archive:{scratch / ARCHIVE}"
+
+        file, made = self._converted(digest(image.id), saved, image.tag, progress)
+        return replace(image, file=str(file), built=made)
+
+    def _converted(self, key: str, source: Callable[[Path], str], what: str, progress: Progress) -> tuple[Path, bool]:
+        """The SIF in the cache, and whether it was made just now. `source` gets a folder that it may fill."""
+        file = cache_folder(FOLDER) / f"{key}.sif"
+        self._held.enter_context(using(file.name))
+        with building(file.name, progress, self._tools.cancelled):
+            if file.exists():
+                return file, False
+            progress(f"making a SIF of {what}")
+            # Beside the cache, since /tmp is often too small for an unpacked image.
+            with tempfile.TemporaryDirectory(prefix=f"{file.name}.", dir=file.parent) as scratch:
+                command = ["apptainer", "build", "--disable-cache", f"{scratch}/image.sif", source(Path(scratch))]
+                self._tools.run(f"making a SIF of {what}", command, env={"APPTAINER_TMPDIR": scratch, **os.environ})
+                Path(scratch, "image.sif").rename(file)
+        return file, True
+
+
+def _one_image(archive: Path, tag: str, scratch: Path) -> str:
+    """Apptainer reads only an archive of a single image, and an export's images share one, for their common layers."""
+    try:
+        with tarfile.open(archive) as whole:
+            listed = json.load(whole.extractfile("manifest.json") or io.BytesIO())
+            found = [each for each in listed if any(name.endswith(tag) for name in each["RepoTags"] or ())]
+            if len(listed) == len(found) == 1:
+                return f"docker-archive:{archive}"
+            manifest = json.dumps([found[0]]).encode()
+            with tarfile.open(scratch / ARCHIVE, "w") as single:
+                for name in dict.fromkeys([found[0]["Config"], *found[0]["Layers"]]):
+                    content = whole.extractfile(name)  # follows the links between equal layers
+                    assert content
+                    (member := tarfile.TarInfo(name)).size = content.seek(0, os.SEEK_END)
+                    content.seek(0)
+                    single.addfile(member, content)
+                (member := tarfile.TarInfo("manifest.json")).size = len(manifest)
+                single.addfile(member, io.BytesIO(manifest))
+    except (FileNotFoundError, tarfile.TarError, LookupError, ValueError) as error:
+        raise BuildError(f"{archive} is damaged, or does not hold {tag}. Copy it again") from error
+    return f"docker-archive:{scratch / ARCHIVE}"

@@ -1,0 +1,116 @@
+"""Podman, through its own command, which needs no service and no root."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainmatrix.base.errors import MachineryError, NoEngineError
+from trainmatrix.base.text import first_line
+from trainmatrix.runtimes.containers.launching import OWNER_LABEL, RUN_LABEL, owner
+from trainmatrix.runtimes.containers.specs import CDI_KIND, HOSTNAME, HOSTS, ContainerSpec, bind_sources
+from trainmatrix.runtimes.interface import WorkerProcess, run_in_foreground
+from trainmatrix.runtimes.interpreter import LocalWorker
+
+
+class Podman:
+    """Both a store of images and a launcher."""
+
+    command, podman, context = ("podman",), True, ""
+
+    def __init__(self) -> None:
+        if not shutil.which("podman"):
+            raise NoEngineError("podman is not on the PATH; install it, or use --runtime venv")
+        self.environ = dict(os.environ)
+        # Podman takes its logins from there, and refuses a folder that has none.
+        if not os.path.isfile(Path(self.environ.get("DOCKER_CONFIG", ""), "config.json")):
+            self.environ.pop("DOCKER_CONFIG", None)
+        answer = self.call("info", "--format=json")
+        if answer.returncode:
+            raise NoEngineError(f"podman does not work here: {first_line(answer.stderr)}; see `podman info`")
+        info = json.loads(answer.stdout)
+        self.version: str = info["version"]["Version"]
+        self.rootless: bool = info["host"]["security"]["rootless"]
+        self._memory: int = info["host"]["memTotal"]
+
+    def call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [*self.command, *arguments],
+            env=self.environ,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            check=False,
+            start_new_session=True,
+        )
+
+    @property
+    def limits(self) -> list[str]:
+        """This process's own. Podman's defaults are higher, which not every machine allows."""
+        limits = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC, "memlock": resource.RLIMIT_MEMLOCK}
+        return ["--ulimit={0}={1}:{1}".format(name, resource.getrlimit(kind)[1]) for name, kind in limits.items()]
+
+    def inspect(self, name: str) -> dict[str, Any] | None:
+        answer = self.call("image", "inspect", "--", name)
+        if answer.returncode and "image not known" not in answer.stderr and self.call("info").returncode:
+            raise MachineryError(f"podman could not look up the image {name}: {first_line(answer.stderr)}")
+        return None if answer.returncode else json.loads(answer.stdout)[0]
+
+    @contextmanager
+    def worker(self, spec: ContainerSpec) -> Iterator[WorkerProcess]:
+        with self._prepared(spec) as (command, variables):
+            process = LocalWorker(command, Path("/"), variables)
+            try:
+                yield process
+            finally:
+                process.close()
+
+    def shell(self, spec: ContainerSpec) -> int:
+        with self._prepared(spec) as (command, variables):
+            return run_in_foreground(command, variables, None)
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+    @contextmanager
+    def _prepared(self, spec: ContainerSpec) -> Iterator[tuple[list[str], dict[str, str]]]:
+        name = f"trainmatrix-{uuid.uuid4().hex}"
+        with tempfile.TemporaryDirectory(prefix="trainmatrix-") as scratch:
+            # Values stay off the command line, where every user of the machine could read them.
+            variables = {**spec.variables(), "NVIDIA_VISIBLE_DEVICES": "void"}
+            long = {name: value for name, value in variables.items() if "\n" in value or "\r" in value}
+            lines = [name if name in long else f"{name}={value}" for name, value in variables.items()]
+            (file := Path(scratch, "variables")).write_bytes(os.fsencode("\n".join(lines)))
+            options = self.options(spec, bind_sources(spec, Path(scratch)))
+            command = [*self.command, "run", f"--name={name}", f"--env-file={file}", *options, spec.image]
+            try:
+                yield [*command, *spec.command[1:]], self.environ | long
+            finally:
+                with suppress(OSError):
+                    self.call("rm", "--force", "--time=0", "--ignore", name)
+
+    def options(self, spec: ContainerSpec, binds: dict[str, Path]) -> list[str]:
+        user = spec.user(rootless=self.rootless)
+        return [
+            *("--rm", "--interactive", "--pull=never", "--log-driver=none", "--no-healthcheck", "--http-proxy=false"),
+            *("--network=none", f"--hostname={HOSTNAME}", *(f"--add-host={host}" for host in HOSTS)),
+            # Under SELinux a container could read a mount only if the user's files were labelled anew.
+            *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable"),
+            *(["--cap-add=DAC_OVERRIDE"] if spec.mounts else []),
+            *(f"--shm-size={max(self._memory // 2, 1 << 30)}", "--pids-limit=-1", *self.limits),
+            *(f"--label={RUN_LABEL}={spec.run}", f"--label={OWNER_LABEL}={owner()}"),
+            *(f"--volume={source}:{target}:ro" for target, source in binds.items()),
+            *(f"--device={CDI_KIND}={gpu}" for gpu in spec.gpus),
+            *(f"--group-add={group}" for group in spec.groups(rootless=self.rootless)),
+            *([f"--user={user}"] if user else []),
+            *([f"--workdir={spec.workdir}"] if spec.workdir else []),
+            *(["--tty"] if spec.tty else []),
+            f"--entrypoint={json.dumps(spec.command[:1])}",
+        ]

@@ -1,0 +1,99 @@
+"""Asking a user's interpreter, on this machine or in an image, what it is and what it has."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from trainmatrix.base.errors import BuildError
+from trainmatrix.base.files import digest
+
+OLDEST = "3.10"
+_MARK = "trainmatrix-python:"
+
+# Runs on any Python, however old, and imports no package. Its arguments are the modules to look for.
+_PROGRAM = f"""
+import json, os, platform, re, sys
+sys.path = [each for each in sys.path if each]
+packages, modules = dict(), []
+if sys.version_info >= (3, 8):
+    import importlib.metadata, importlib.util
+    for each in importlib.metadata.distributions():
+        for name in (each.metadata and each.metadata.get_all("Name")) or ():
+            packages.setdefault(re.sub(r"[-_.]+", "-", name).lower(), each.version)
+    modules = [name for name in sys.argv[1:] if getattr(importlib.util.find_spec(name), "origin", None)]
+print("\\n{_MARK}" + json.dumps(dict(
+    path=sys.executable, prefix=sys.prefix, version=".".join(map(str, sys.version_info[:3])),
+    machine=platform.machine(), glibc=platform.libc_ver()[1], packages=packages, modules=modules,
+    variables=dict((name, os.environ[name]) for name in ("PATH", "PYTHONPATH") if name in os.environ),
+)))
+"""
+# Where images keep a Python that only their entrypoint, or a login shell, puts on the PATH.
+_SEARCH = """
+for python in "$(command -v python)" "$(command -v python3)" "$VIRTUAL_ENV/bin/python" "$CONDA_PREFIX/bin/python" \\
+    "$PWD"/.venv/bin/python "$PWD"/venv/bin/python /*/bin/python /*/.venv/bin/python /*/venv/bin/python \\
+    /opt/*/bin/python /opt/*/.venv/bin/python /opt/*/venv/bin/python /*/envs/*/bin/python /opt/*/envs/*/bin/python \\
+    /root/*/bin/python /root/*/envs/*/bin/python /root/.conda/envs/*/bin/python /home/*/*/bin/python \\
+    /home/*/.venv/bin/python /home/*/*/envs/*/bin/python /home/*/.conda/envs/*/bin/python \\
+    /usr/local/bin/python3 /usr/bin/python3; do
+    if [ -x "$python" ]; then "$python" -B -c "$0" "$@" </dev/null; fi
+done
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Python:
+    # The interpreter or the image, as the user named it.
+    where: str
+    path: str
+    prefix: str
+    version: str
+    machine: str
+    glibc: str
+    packages: Mapping[str, str]
+    # Those of the modules that were looked for which it has.
+    modules: Sequence[str]
+    variables: Mapping[str, str]
+
+    @property
+    def identity(self) -> str:
+        return digest(self.path, self.version, self.machine, self.glibc, json.dumps(self.packages, sort_keys=True))
+
+
+def question(python: str, modules: Sequence[str]) -> list[str]:
+    return [python, "-B", "-c", _PROGRAM, *modules]
+
+
+def search(modules: Sequence[str]) -> list[str]:
+    """The command that asks every Python of an image, beginning with that of its PATH."""
+    return ["sh", "-c", _SEARCH, _PROGRAM, *modules]
+
+
+def answers(output: Iterable[bytes], where: str) -> list[Python]:
+    """One for each environment that answered."""
+    found: dict[str, Python] = {}
+    for line in output:
+        with suppress(ValueError):
+            if line.startswith(_MARK.encode()):
+                python = Python(where=where, **json.loads(line[len(_MARK) :]))
+                found.setdefault(python.prefix, python)
+    return list(found.values())
+
+
+def choose(found: Sequence[Python], frameworks: Sequence[str]) -> Python:
+    """The Python of an image that has most of the frameworks. That of the PATH wins a tie, and others must not tie."""
+    most = max(len(python.modules) for python in found)
+    best = [python for python in found if len(python.modules) == most]
+    if best[0] is not found[0] and len(best) > 1:
+        raise BuildError(
+            f"{found[0].where} has {frameworks[0]} in {' and '.join(python.path for python in best)}, and neither is "
+            "on its PATH. Name one with --python"
+        )
+    return best[0]
+
+
+def require_recent(version: str, where: str) -> None:
+    if Version(version) < Version(OLDEST):
+        raise BuildError(f"{where} is Python {version}, and the checks need {OLDEST} or newer")
