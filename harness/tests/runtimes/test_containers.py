@@ -17,13 +17,15 @@ import pytest
 
 from support.engines import derived_image
 from support.packages import write_project
-from support.runs import Project, matrix, wait_for
+from support.runs import CONTAINER_RUNTIMES, Project, in_podman, matrix, wait_for
 from trainmatrix.base.errors import BuildError, MachineryError
 from trainmatrix.base.resources import IMAGES
+from trainmatrix.runtimes.containers import apptainer
 from trainmatrix.runtimes.containers.attached import AttachedWorker
 from trainmatrix.runtimes.containers.engine import connect
 from trainmatrix.runtimes.containers.engines import DockerRuntime
 from trainmatrix.runtimes.containers.launching import OWNER_LABEL, Containers, created, gpu_requests, owner, variables
+from trainmatrix.runtimes.containers.podman import Podman
 from trainmatrix.runtimes.containers.specs import image_variables
 from trainmatrix.stacks.needs import Needs, RuntimeOptions
 from trainmatrix.workflows.clean import old_containers, old_images
@@ -31,15 +33,16 @@ from trainmatrix.workflows.clean import old_containers, old_images
 pytestmark = pytest.mark.docker
 
 CONFINEMENT = """
-import getpass, os, pathlib, shutil, socket, sys
+import getpass, os, pathlib, re, shutil, socket, sys
 import pytest
 
 def test_confinement():
-    assert os.getuid() != 0 and getpass.getuser()
-    assert os.listdir("/sys/class/net").count("eth0") == 0
+    assert getpass.getuser() and os.environ["ODD"] == "a,b=$HOME\\n`c` 'd"
+    assert [name for _, name in socket.if_nameindex() if name.startswith("e")] == []
     assert socket.gethostbyname(socket.gethostname()) == "127.0.0.1"
-    assert "CapEff:\\t0000000000000000" in pathlib.Path("/proc/self/status").read_text()
-    assert "init" in pathlib.Path("/proc/1/comm").read_text()
+    if os.environ["RUNTIME"] != "apptainer":  # which runs as whoever starts it
+        assert os.getuid() != 0 and "CapEff:\\t0000000000000000" in pathlib.Path("/proc/self/status").read_text()
+    assert re.search("init|trainmatrix_kit.worker", pathlib.Path("/proc/1/cmdline").read_text())
     assert shutil.disk_usage("/dev/shm").total >= 2**30
     assert "OF_THE_HOST" not in os.environ
     assert os.environ["PYTHONPATH"].endswith(":/given")
@@ -66,13 +69,14 @@ def environment(engine, tmp_path_factory):
         yield opened.prepare(Needs(suite="tiny", directory=tmp_path_factory.mktemp("tiny")), lambda _: None)
 
 
-def test_a_cell_is_confined_whether_its_suite_is_mounted_or_copied(engine, tmp_path):
-    with Project(tmp_path / "a b, é:c", "docker") as project:
+@pytest.mark.parametrize("name", CONTAINER_RUNTIMES)
+def test_a_cell_is_confined_whether_its_suite_is_mounted_or_copied(tmp_path, name):
+    with Project(tmp_path / "a b, é:c", name) as project:
         project.env["OF_THE_HOST"] = "1"
         project.suite("open", matrix("plain", devices=2), CONFINEMENT)
         project.suite("private", matrix("plain"), CONFINEMENT).chmod(0o700)
         before = set((project.folder / "suites").rglob("*"))
-        done = project.run("--env", "PYTHONPATH=/given")
+        done = project.run("--env", "PYTHONPATH=/given", "--env", f"RUNTIME={name}", "--env", "ODD=a,b=$HOME\n`c` 'd")
         assert project.outcomes() == {"open/plain/fp32/2": "passed", "private/plain/fp32/1": "passed"}, done.stdout
         assert set((project.folder / "suites").rglob("*")) == before
         assert project.leftovers() == []
@@ -98,12 +102,13 @@ def test_a_kill_for_memory_is_reported_though_the_container_removes_itself(engin
             assert str(worker.ending()) == "was killed for memory"
 
 
-def test_the_container_goes_when_the_harness_is_killed(engine, tmp_path):
-    with Project(tmp_path, "docker") as project:
+@pytest.mark.parametrize("name", CONTAINER_RUNTIMES)
+def test_the_container_goes_when_the_harness_is_killed(tmp_path, name):
+    with Project(tmp_path, name) as project:
         project.suite("slow", matrix("plain"), "import time\ndef test_one(): pass\ndef test_two(): time.sleep(600)")
         process = project.start()
         project.wait_for_checks(process, "slow/plain/fp32/1")
-        assert project.containers()
+        assert project.leftovers()
         process.kill()
         wait_for(lambda: not project.leftovers(), 60, "the container to remove itself")
 
@@ -211,6 +216,21 @@ def test_gpus_are_asked_for_by_uuid(engine, environment):
     with pytest.raises(MachineryError, match="could not start a container"), environment.worker({}, ["GPU-absent"]):
         pass
     assert not engine.api.containers(all=True, filters={"label": f"trainmatrix.run={environment.run}"})
+
+
+def test_podman_and_apptainer_are_given_gpus_by_uuid(environment, tmp_path):
+    spec = environment.container(["true"], {"LD_LIBRARY_PATH": "/mine"}, ["GPU-a", "GPU-b"])
+    assert "--nv" in apptainer.options(spec, {}, tmp_path)
+    assert "--nv" not in apptainer.options(replace(spec, gpus=()), {}, tmp_path)
+    given = apptainer.variables(spec)
+    assert given["APPTAINERENV_CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"
+    assert given["APPTAINERENV_LD_LIBRARY_PATH"] == "/mine:/.singularity.d/libs"
+    if not shutil.which("podman"):
+        pytest.skip("podman is not installed")
+    in_podman(environment.name)
+    with Podman().worker(spec) as worker:
+        assert (list(worker.lines()), worker.ending().code > 0) == ([], True)
+        assert "nvidia.com/gpu=GPU-a" in worker.log()
 
 
 def test_an_old_driver_is_refused_before_anything_is_pulled(engine, tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,9 +17,11 @@ import psutil
 import pytest
 
 from trainmatrix.config.suites import Matrix, Suite
+from trainmatrix.runtimes.containers.podman import Podman
 
 COMMAND = (sys.executable, "-m", "trainmatrix")
-ISOLATED_RUNTIMES = ["venv", pytest.param("docker", marks=pytest.mark.docker)]
+CONTAINER_RUNTIMES = [pytest.param(name, marks=pytest.mark.docker) for name in ("docker", "podman", "apptainer")]
+ISOLATED_RUNTIMES = ["venv", *CONTAINER_RUNTIMES]
 # Every process of a run inherits it, also in a container, which is how the ones left behind are found.
 MARK = "RUN_UNDER_TEST"
 _KEPT = ("TRAINMATRIX_CACHE", "TRAINMATRIX_BASE_IMAGE")
@@ -34,6 +37,13 @@ def engine():
     except (docker.errors.DockerException, OSError):
         return None
     return client
+
+
+def in_podman(image):
+    """Podman has a store of its own, and no test pulls."""
+    if not (podman := Podman()).inspect(image):
+        saved = b"".join(engine().api.get_image(image))
+        subprocess.run(["podman", "load", "--quiet"], input=saved, env=podman.environ, check=True, capture_output=True)
 
 
 def write_suite(folder, toml, tests="def test_nothing(): pass", **files):
@@ -66,8 +76,12 @@ class Project:
     """A folder with `suites/` and `results/`, in which the command runs."""
 
     def __init__(self, folder, runtime="current"):
-        if runtime == "docker" and engine() is None:
+        if runtime in ("docker", "podman", "apptainer") and engine() is None:
             pytest.skip("no Docker engine answers")
+        if runtime in ("podman", "apptainer") and not shutil.which(runtime):
+            pytest.skip(f"{runtime} is not installed")
+        if runtime == "podman" and (base := os.environ.get("TRAINMATRIX_BASE_IMAGE")):
+            in_podman(base)
         self.folder, self.runtime = Path(folder), runtime
         self.results = self.folder / "results"
         self.mark = uuid.uuid4().hex
@@ -160,7 +174,12 @@ class Project:
         return [container for label in labels for container in listed(filters={"label": label})]
 
     def leftovers(self):
-        return [*self.processes(), *self.containers()]
+        found = [*self.processes(), *self.containers()]
+        for run in self.results.iterdir() if self.runtime == "podman" and self.results.is_dir() else ():
+            found += (
+                Podman().call("ps", "--all", "--quiet", f"--filter=label=trainmatrix.run={run.name}").stdout.split()
+            )
+        return found
 
 
 def press_ctrl_c(process):

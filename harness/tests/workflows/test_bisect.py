@@ -110,7 +110,7 @@ def test_only_an_extra_index_that_refuses_is_passed_over(tmp_path, index, status
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     root = tmp_path_factory.mktemp("bisect")
-    for version, total in (("1.0", 4), ("1.1", 4), ("1.3rc1", 5), ("1.3", 5), ("1.4", 5)):
+    for version, total in (("1.0", 4), ("1.1", 4), ("1.3rc1", 5), ("1.3", 5), ("1.4", 5), ("1.6", 4), ("1.7", 4)):
         wheel(root / "wheels", version, total)
     wheel(root / "wheels", "1.2", python=">=4")
     write_suite(root / "sums", SUITE, TEST)
@@ -139,6 +139,13 @@ def test_bisect_steps_past_a_release_that_does_not_install(bisect, project):
     assert not (project / "results/latest").exists()
 
 
+def test_bisect_finds_the_release_that_fixed_it(bisect):
+    ended = bisect("1.7", "1.3")
+    assert ended.code == 0, ended.output
+    assert "last bad release: Tiny_Sum 1.4\nfirst good release: Tiny_Sum 1.6, which fixed it" in ended.output
+    assert "tiny-sum: 1.4 -> 1.6" in ended.output
+
+
 def test_bisect_installs_past_an_extra_index_of_pips_that_refuses(bisect, index, tmp_path, monkeypatch):
     for version, total in (("2.0", 4), ("2.1", 5)):
         wheel(tmp_path / "simple/tiny-sum", version, total)
@@ -154,8 +161,9 @@ def test_bisect_installs_past_an_extra_index_of_pips_that_refuses(bisect, index,
         (("1.0", "1.1"), 2, "--bad names tiny-sum 1.1, which is good"),
         (("1.3", "1.4"), 2, "--good names tiny-sum 1.3, which is bad"),
         (("1.2", "1.3"), 3, "--good names tiny-sum 1.2, which cannot be tested"),
-        (("1.0", "1.5"), 2, "no release 1.5. The nearest: 1.3, 1.4"),
-        (("1.3", "1.0"), 2, "must be an earlier release"),
+        (("1.0", "1.5"), 2, "no release 1.5. The nearest: 1.3, 1.4, 1.6"),
+        (("1.3", "1.0"), 2, "--good names tiny-sum 1.3, which is bad"),
+        (("1.0", "1.0.0"), 2, "are the same release"),
         (("main", "1.0"), 2, "--good takes a version"),
         (("1.0", "1.3", "--with", "tiny.sum>1"), 2, "Leave it out"),
         (("1.0", "1.3", "--runtime", "current"), 2, "Use venv or docker"),
