@@ -26,7 +26,7 @@ CMD ["bash"]
 # Only for --python VERSION. uv takes that version from the base image if it is there, and otherwise downloads it.
 FROM ${PARENT} AS python
 USER root
-ARG PYTHON
+ARG PYTHON=3
 RUN --mount=type=bind,source=network.sh,target=/run/network.sh \
     --mount=type=secret,id=network --mount=type=secret,id=ca --mount=type=secret,id=netrc \
     --mount=type=tmpfs,target=/run/trust \

@@ -31,7 +31,7 @@ def test_secrets_reach_no_report_record_log_or_image(tmp_path, runtime):
             written["the image"] = repr([image.attrs, image.history()]).encode()
 
         outcomes = [check["outcome"] for check in project.cells()["s/x/fp32/1"]["checks"]]
-        assert outcomes == ["passed", "failed", "passed" if runtime == "docker" else "failed"]
+        assert outcomes == ["passed", "failed", "failed" if runtime == "venv" else "passed"]
         assert project.record()["env"]["INDEX"] == "https://***@index.invalid/simple"
         assert b"***" in written[project.results / project.record()["run"] / "cells/s/x/fp32/1/rank-0.log"]
         for secret in ("s3cr3t", PASSWORD, HOSTS):

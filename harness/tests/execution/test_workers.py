@@ -60,7 +60,8 @@ def test_a_worker_or_container_that_is_killed_is_replaced(tmp_path, runtime):
         temporary.mkdir()
         run = project.start("--jobs", "1")
         project.wait_for_checks(run, "s/x/fp32/2")
-        (victim,) = project.containers() or [process for process in project.processes() if process.ppid() == run.pid]
+        # Under Podman and Apptainer, what trainmatrix started is their command.
+        (victim,) = project.containers() or psutil.Process(run.pid).children()
         victim.kill()
         assert project.finish(run).returncode == 1
         assert project.outcomes() == {"s/x/fp32/1": "passed", "s/x/fp32/2": "crashed"}

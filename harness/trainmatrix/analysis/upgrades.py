@@ -19,6 +19,7 @@ _UNTOLD = ("environment", "image", "added", "test sources")
 class Upgrade:
     name: str
     baseline: str
+    # The packages that no rank imported come last.
     differences: list[Difference]
     changes: list[Change]
     # Whether any of its cells ran, so that its packages are known.
@@ -31,7 +32,6 @@ class Upgrade:
     def lines(self, most: int) -> list[str]:
         if not self.started:
             return ["no cell ran on one of the two"]
-        # Those that a rank imported come first.
         moved = [f"{each.what} {each.before or 'absent'} -> {each.after or 'absent'}" for each in self.differences]
         found = [
             f"{change.kind.lower()}: {f'{change.cell} {change.check}'.strip()}: {first_line(change.detail)}"
@@ -58,7 +58,9 @@ def upgrades(record: Record) -> list[Upgrade]:
         changes = [
             change
             for change in compare(before, after)
-            if change.cell in both and change.check != BASELINE_CHECK and change.kind != Kind.STILL_FAILING
+            if change.cell in both
+            and change.check != BASELINE_CHECK
+            and change.kind not in (Kind.STILL_FAILING, Kind.RECORDED)
         ]
         found.append(
             Upgrade(

@@ -40,6 +40,7 @@ for python in "$(command -v python)" "$(command -v python3)" "$VIRTUAL_ENV/bin/p
     /usr/local/bin/python3 /usr/bin/python3; do
     if [ -x "$python" ]; then "$python" -B -c "$0" "$@" </dev/null; fi
 done
+exit 0
 """
 
 

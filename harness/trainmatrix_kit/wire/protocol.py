@@ -173,7 +173,7 @@ class Done(_Observations):
 AboutCell = CheckReport | File | Output | Done
 
 # For `trainmatrix repro`: with this variable, a check lists the jobs that it trained under this key of its evidence.
-JOBS_VARIABLE, JOBS = "TRAINMATRIX_LIST_JOBS", "jobs"
+JOBS_VARIABLE, JOBS = "TRAINMATRIX_LIST_JOBS", "settings of its jobs"
 
 # For `trainmatrix selftest`: the variable that names a cell's fault, and two keys of its checks' evidence.
 FAULT_VARIABLE = "TRAINMATRIX_FAULT"

@@ -1,9 +1,10 @@
 """Apptainer, which runs an image that is a file, as the user who starts it. It builds nothing from a Dockerfile."""
 
-import csv
+import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from trainmatrix.base.errors import BuildError, NoEngineError
 from trainmatrix.base.files import digest, files_digest
@@ -21,7 +23,7 @@ from trainmatrix.base.text import first_line, without_escapes
 from trainmatrix.runtimes.containers.engine import connect
 from trainmatrix.runtimes.containers.engines import DockerRuntime, EngineRuntime, PodmanRuntime
 from trainmatrix.runtimes.containers.runtime import ContainerRuntime
-from trainmatrix.runtimes.containers.specs import HOSTS, ContainerImage, ContainerSpec, bind_sources
+from trainmatrix.runtimes.containers.specs import HOSTS, ContainerImage, ContainerSpec, bind_sources, mount_option
 from trainmatrix.runtimes.interface import Origin, WorkerProcess, run_in_foreground
 from trainmatrix.runtimes.interpreter import LocalWorker
 from trainmatrix.stacks.cache import building, cache_folder, using
@@ -29,7 +31,8 @@ from trainmatrix.stacks.exports import ARCHIVE, Entry, Export
 from trainmatrix.stacks.needs import Needs, Overrides, Progress, RuntimeOptions
 
 FOLDER = "sif"
-_HOME = "/home/trainmatrix"
+# Not under /home, all of which it would hide, with any environment that an image keeps there.
+_HOME = "/trainmatrix-home"
 _DRIVER_LIBRARIES = "/.singularity.d/libs"
 _NO_NETWORK = ("--net", "--network=none", "--hostname=trainmatrix")
 
@@ -87,14 +90,10 @@ class Apptainer:
 
 
 def options(spec: ContainerSpec, binds: dict[str, Path], scratch: Path) -> list[str]:
-    def mount(target: str, source: Path) -> str:
-        csv.writer(line := io.StringIO()).writerow(["type=bind", f"src={source}", f"dst={target}", "ro"])
-        return f"--mount={line.getvalue().strip()}"
-
     return [
         # Without --workdir, /tmp would be a few megabytes of memory.
         *("--containall", "--no-eval", f"--workdir={scratch}/work", f"--home={scratch}/home:{_HOME}"),
-        *(mount(target, source) for target, source in binds.items()),
+        *(mount_option(target, source) for target, source in binds.items()),
         *(["--nv"] if spec.gpus else []),
         f"--pwd={spec.workdir or '/'}",
         spec.image,
@@ -139,7 +138,7 @@ class ApptainerRuntime(ContainerRuntime):
             )
             return self._from_engine(image, origin, progress), origin
         elif path.suffix == ".tar":
-            file, _ = self._converted(files_digest([path], ""), lambda _: f"docker-archive:{path}", name, progress)
+            file, _ = self._converted(files_digest([path], ""), partial(_one_image, path, None), name, progress)
         else:
             file = path
         # A SIF's header has an id of its own. A sandbox is a folder, and has none.
@@ -174,7 +173,9 @@ class ApptainerRuntime(ContainerRuntime):
             assert origin.store
             command = [*origin.store.command, "save", "--output", str(scratch / ARCHIVE), image.id]
             self._tools.run(f"saving {image.tag}", command, env=origin.store.environ)
-            return f"docker-archive:{scratch / ARCHIVE}"
+            layout = _one_image(scratch / ARCHIVE, None, scratch)
+            (scratch / ARCHIVE).unlink()
+            return layout
 
         file, made = self._converted(digest(image.id), saved, image.tag, progress)
         return replace(image, file=str(file), built=made)
@@ -189,30 +190,46 @@ class ApptainerRuntime(ContainerRuntime):
             progress(f"making a SIF of {what}")
             # Beside the cache, since /tmp is often too small for an unpacked image.
             with tempfile.TemporaryDirectory(prefix=f"{file.name}.", dir=file.parent) as scratch:
+                variables = {"APPTAINER_TMPDIR": scratch, "APPTAINER_MKSQUASHFS_ARGS": "-Xcompression-level 1"}
                 command = ["apptainer", "build", "--disable-cache", f"{scratch}/image.sif", source(Path(scratch))]
-                self._tools.run(f"making a SIF of {what}", command, env={"APPTAINER_TMPDIR": scratch, **os.environ})
+                self._tools.run(f"making a SIF of {what}", command, env=variables | os.environ)
                 Path(scratch, "image.sif").rename(file)
         return file, True
 
 
-def _one_image(archive: Path, tag: str, scratch: Path) -> str:
-    """Apptainer reads only an archive of a single image, and an export's images share one, for their common layers."""
+def _one_image(archive: Path, tag: str | None, scratch: Path) -> str:
+    """One image of a `docker save` archive, as an OCI layout.
+
+    Apptainer reads such an archive only if it has a single image, and then spends most of its time compressing it.
+    """
+    (blobs := scratch / "layout/blobs/sha256").mkdir(parents=True)
+
+    def blob(content: IO[bytes] | None, kind: str) -> dict[str, object]:
+        assert content
+        with (blobs / "new").open("w+b") as copy:
+            shutil.copyfileobj(content, copy)
+            size, _ = copy.tell(), copy.seek(0)
+            name = hashlib.file_digest(copy, "sha256").hexdigest()
+        (blobs / "new").rename(blobs / name)
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{name}", "size": size}
+
     try:
-        with tarfile.open(archive) as whole:
-            listed = json.load(whole.extractfile("manifest.json") or io.BytesIO())
-            found = [each for each in listed if any(name.endswith(tag) for name in each["RepoTags"] or ())]
-            if len(listed) == len(found) == 1:
-                return f"docker-archive:{archive}"
-            manifest = json.dumps([found[0]]).encode()
-            with tarfile.open(scratch / ARCHIVE, "w") as single:
-                for name in dict.fromkeys([found[0]["Config"], *found[0]["Layers"]]):
-                    content = whole.extractfile(name)  # follows the links between equal layers
-                    assert content
-                    (member := tarfile.TarInfo(name)).size = content.seek(0, os.SEEK_END)
-                    content.seek(0)
-                    single.addfile(member, content)
-                (member := tarfile.TarInfo("manifest.json")).size = len(manifest)
-                single.addfile(member, io.BytesIO(manifest))
+        with tarfile.open(archive) as saved:
+            listed = json.load(saved.extractfile("manifest.json") or io.BytesIO())
+            (found,) = (
+                each for each in listed if not tag or _short_name(tag) in map(_short_name, each["RepoTags"] or ())
+            )
+            config = blob(saved.extractfile(found["Config"]), "config.v1+json")
+            layers = [blob(saved.extractfile(name), "layer.v1.tar") for name in found["Layers"]]
     except (FileNotFoundError, tarfile.TarError, LookupError, ValueError) as error:
-        raise BuildError(f"{archive} is damaged, or does not hold {tag}. Copy it again") from error
-    return f"docker-archive:{scratch / ARCHIVE}"
+        raise BuildError(f"{archive} is damaged, or is no `docker save` of {tag or 'a single image'}") from error
+    manifest = json.dumps({"schemaVersion": 2, "config": config, "layers": layers}).encode()
+    index = {"schemaVersion": 2, "manifests": [blob(io.BytesIO(manifest), "manifest.v1+json")]}
+    (scratch / "layout/index.json").write_text(json.dumps(index))
+    (scratch / "layout/oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    return f"oci:{scratch / 'layout'}"
+
+
+def _short_name(tag: str) -> str:
+    """As people write it, and without what the engines add."""
+    return re.sub(r"^(localhost/|docker\.io/(library/)?)|:latest$", "", tag)

@@ -82,7 +82,7 @@ class EngineRuntime(ContainerRuntime):
         """An image is asked only once."""
         saved = cache_folder("resolved") / digest(image.id, *command)
         if not saved.exists():
-            write_atomically(saved, json.dumps([vars(python) for python in self.ask(image, command)[0]]).encode())
+            write_atomically(saved, json.dumps([vars(python) for python in self.ask(image, command)]).encode())
         return [Python(**fields) for fields in json.loads(saved.read_bytes())]
 
 

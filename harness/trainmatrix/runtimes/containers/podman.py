@@ -15,7 +15,7 @@ from typing import Any
 from trainmatrix.base.errors import MachineryError, NoEngineError
 from trainmatrix.base.text import first_line
 from trainmatrix.runtimes.containers.launching import OWNER_LABEL, RUN_LABEL, owner
-from trainmatrix.runtimes.containers.specs import CDI_KIND, HOSTNAME, HOSTS, ContainerSpec, bind_sources
+from trainmatrix.runtimes.containers.specs import CDI_KIND, HOSTNAME, HOSTS, ContainerSpec, bind_sources, mount_option
 from trainmatrix.runtimes.interface import WorkerProcess, run_in_foreground
 from trainmatrix.runtimes.interpreter import LocalWorker
 
@@ -54,8 +54,13 @@ class Podman:
     @property
     def limits(self) -> list[str]:
         """This process's own. Podman's defaults are higher, which not every machine allows."""
-        limits = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC, "memlock": resource.RLIMIT_MEMLOCK}
-        return ["--ulimit={0}={1}:{1}".format(name, resource.getrlimit(kind)[1]) for name, kind in limits.items()]
+        kinds = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC, "memlock": resource.RLIMIT_MEMLOCK}
+        limits = {name: resource.getrlimit(kind)[1] for name, kind in kinds.items()}
+        # Podman lowers its own limit to this as it starts.
+        with suppress(OSError):
+            most = int(Path("/proc/sys/kernel/pid_max").read_text())
+            limits["nproc"] = most if limits["nproc"] < 0 else min(most, limits["nproc"])
+        return [f"--ulimit={name}={limit}:{limit}" for name, limit in limits.items()]
 
     def inspect(self, name: str) -> dict[str, Any] | None:
         answer = self.call("image", "inspect", "--", name)
@@ -106,7 +111,7 @@ class Podman:
             *(["--cap-add=DAC_OVERRIDE"] if spec.mounts else []),
             *(f"--shm-size={max(self._memory // 2, 1 << 30)}", "--pids-limit=-1", *self.limits),
             *(f"--label={RUN_LABEL}={spec.run}", f"--label={OWNER_LABEL}={owner()}"),
-            *(f"--volume={source}:{target}:ro" for target, source in binds.items()),
+            *(mount_option(target, source) for target, source in binds.items()),
             *(f"--device={CDI_KIND}={gpu}" for gpu in spec.gpus),
             *(f"--group-add={group}" for group in spec.groups(rootless=self.rootless)),
             *([f"--user={user}"] if user else []),

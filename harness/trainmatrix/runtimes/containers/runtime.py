@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,8 @@ from trainmatrix.stacks.targets import container_target
 from trainmatrix.stacks.tools import Tools
 
 _KIT_PARENT, _ADDITIONS = "/opt/kit", "/opt/kit-additions"
+# How the engines say that an image lacks the program to start.
+_ABSENT = re.compile(r"not found|no such file", re.IGNORECASE)
 _SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
 
 
@@ -172,26 +175,28 @@ class ContainerRuntime(ABC):
         modules, named = needs.frameworks or ("torch",), needs.stack.python
         # An image with no shell can still have a Python on its PATH.
         commands = [pythons.search(modules), *(pythons.question(name, modules) for name in ("python3", "python"))]
-        logs = []
         for command in [pythons.question(named, modules)] if named else commands:
-            found, log = self.ask(image, command)
-            logs += [log.strip()] if log.strip() else []
-            if found:
+            if found := self.ask(image, command):
                 python = pythons.choose(found, modules)
                 pythons.require_recent(python.version, f"{python.path} in the image {image.tag}")
                 return python
-        lack = f"no Python at {named}" if named else "no Python on its PATH, nor where conda and venvs usually are"
-        advice = "" if named else ". If it has one elsewhere, name that with --python"
+        if named:
+            raise BuildError(f"the image {image.tag} has no Python at {named}")
         raise BuildError(
-            "\n  ".join([f"the image {image.tag} has {lack}{advice}", *"\n".join(logs[:1]).splitlines()[-3:]])
+            f"the image {image.tag} has no Python on its PATH, nor where conda and venvs usually are. "
+            "If it has one elsewhere, name that with --python"
         )
 
-    def ask(self, image: ContainerImage, command: Sequence[str]) -> tuple[list[Python], str]:
-        """The Pythons that answer a question inside the image, and the command's errors."""
+    def ask(self, image: ContainerImage, command: Sequence[str]) -> list[Python]:
+        """The Pythons that answer a question inside the image."""
         spec = ContainerSpec(
             image=image.file or image.id, command=command, run=self._options.run, folders={}, env={}, foreign=True
         )
         with self._launcher.worker(spec) as process:
             found = pythons.answers(process.lines(), f"the image {image.tag}")
-            process.ending()
-            return found, process.log()
+            ending, log = process.ending(), process.log().strip()
+        if not found and ending.code and not _ABSENT.search(log):
+            raise BuildError(
+                "\n  ".join([f"the image {image.tag} does not start: it {ending}", *log.splitlines()[-3:]])
+            )
+        return found

@@ -1,5 +1,7 @@
 """What a container is asked to be, in terms that Docker, Podman and Apptainer share."""
 
+import csv
+import io
 import os
 import re
 import shutil
@@ -118,11 +120,14 @@ def can_mount(folder: Path) -> bool:
     return True
 
 
-def bind_sources(spec: ContainerSpec, scratch: Path) -> dict[str, Path]:
-    """For each path in the container, a name in `scratch` for what appears there: a link to it, or else a copy.
+def mount_option(target: str, source: Path) -> str:
+    """For Podman and Apptainer, which read it as a line of CSV."""
+    csv.writer(line := io.StringIO()).writerow(["type=bind", f"src={source}", f"dst={target}", "ro"])
+    return f"--mount={line.getvalue().strip()}"
 
-    Those names have no colon or comma, which the programs' options cannot quote.
-    """
+
+def bind_sources(spec: ContainerSpec, scratch: Path) -> dict[str, Path]:
+    """For each path in the container, a name in `scratch` for what appears there: a link to it, or else a copy."""
     sources = {}
     for number, (target, path) in enumerate(
         sorted({**{str(each): each for each in spec.mounts}, **spec.folders}.items())
