@@ -11,7 +11,7 @@ import options
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from releases import FSDPModule, MixedPrecisionPolicy, fully_shard
+from releases import MUST_SUM_ON_GLOO, FSDPModule, MixedPrecisionPolicy, fully_shard
 from strategies import Split, split_into
 from torch import Tensor, nn
 from torch.distributed.fsdp import BackwardPrefetch, FullyShardedDataParallel, MixedPrecision, ShardingStrategy
@@ -87,7 +87,7 @@ class Fsdp2(Split):
         for unit in (*model.blocks, *more, model):
             fully_shard(unit, **settings, **job.options.get("fully_shard", {}))
         for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
-            if job.has(options.SUM_REDUCTION):
+            if job.has(options.SUM_REDUCTION) or (MUST_SUM_ON_GLOO and job.accelerator == "cpu"):
                 unit.set_force_sum_reduction_for_comms(True)
             if job.has(options.DIVIDE_FACTOR):
                 unit.set_gradient_divide_factor(self.divisor)

@@ -66,5 +66,9 @@ def test_leaves_frozen_weights_out(cell):
     layer = torch.nn.Linear(4, 4)
     layer.weight.requires_grad_(False)
     model = FullyShardedDataParallel(layer, device_id=pytorch.join_ranks(cell.accelerator), use_orig_params=True)
+    # Where this frees them, the state dict would crash the rank.
+    with FullyShardedDataParallel.summon_full_params(model, writeback=False, offload_to_cpu=True):
+        kept = all(parameter.untyped_storage().size() for parameter in model.parameters())
+    assert kept, "FSDP freed the whole weights when it moved them to the CPU"
     options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True)
     assert list(get_model_state_dict(model, options=options)) == ([] if cell.rank else ["bias"])

@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 1 --master-addr 127.0.0.1 zero_bubble_repeats_a_layer.py
 
 It finds the weights' gradients group by group, and one group frees a part of the graph that another needs.
+torch 2.8 to 2.10 raise earlier: a rank sends to itself between its two stages, which gloo cannot do.
 """
 
 import torch

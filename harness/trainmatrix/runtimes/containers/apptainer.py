@@ -190,7 +190,10 @@ class ApptainerRuntime(ContainerRuntime):
             progress(f"making a SIF of {what}")
             # Beside the cache, since /tmp is often too small for an unpacked image.
             with tempfile.TemporaryDirectory(prefix=f"{file.name}.", dir=file.parent) as scratch:
-                variables = {"APPTAINER_TMPDIR": scratch, "APPTAINER_MKSQUASHFS_ARGS": "-Xcompression-level 1"}
+                variables = {
+                    "APPTAINER_TMPDIR": scratch,
+                    "APPTAINER_MKSQUASHFS_ARGS": "-all-root -Xcompression-level 1",
+                }
                 command = ["apptainer", "build", "--disable-cache", f"{scratch}/image.sif", source(Path(scratch))]
                 self._tools.run(f"making a SIF of {what}", command, env=variables | os.environ)
                 Path(scratch, "image.sif").rename(file)
