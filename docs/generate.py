@@ -222,8 +222,10 @@ def _whole_cells(path: Path) -> Record:
         "-k": record.keyword,
         "--with": record.overrides,
         "--env": record.env,
-        "--runtime current": record.runtime == "current",
-        "planted faults": any("+" in cell.id for cell in record.cells),
+        **{f"--{key}": given for key, given in record.own_stack.items()},
+        f"--runtime {record.runtime}": record.runtime in ("current", "path"),
+        "stacks": any("stack" in cell.axes for cell in record.cells),
+        "planted faults": any("fault" in cell.axes for cell in record.cells),
     }
     if used := [name for name, value in changes.items() if value]:
         raise SystemExit(f"{path} is a run with {' and '.join(used)}. The table takes whole cells on locked versions.")

@@ -12,6 +12,18 @@ on:
       with:
         description: Packages to override, such as `torch==2.15.0 deepspeed==0.19.0`
         default: ""
+      stacks:
+        description: Stacks of trainmatrix.toml, such as `prod next`. Empty means all.
+        default: ""
+      versions:
+        description: One stack for each version, such as `torch=2.15.0,latest`
+        default: ""
+      image:
+        description: An image of yours to run in, as it is
+        default: ""
+      requirements:
+        description: A freeze file in this repository, in place of the locks
+        default: ""
       shards:
         description: How many runners share the cells
         type: number
@@ -31,6 +43,10 @@ defaults:
 env:
   TRAINMATRIX_PATTERNS: ${{ inputs.pattern }}
   TRAINMATRIX_WITH: ${{ inputs.with }}
+  TRAINMATRIX_STACKS: ${{ inputs.stacks }}
+  TRAINMATRIX_VERSIONS: ${{ inputs.versions }}
+  TRAINMATRIX_IMAGE: ${{ inputs.image }}
+  TRAINMATRIX_REQUIREMENTS: ${{ inputs.requirements }}
 
 jobs:
   plan:

@@ -11,6 +11,21 @@ inputs:
   with:
     description: Packages to override or add, separated by spaces.
     default: ""
+  stacks:
+    description: Stacks of your trainmatrix.toml or suite.toml, separated by spaces. Empty means all.
+    default: ""
+  versions:
+    description: One stack for each version of a package, such as `torch=2.15.0,latest`.
+    default: ""
+  image:
+    description: An image of yours to run in, as it is.
+    default: ""
+  python:
+    description: An interpreter on the runner, as it is; or the version that environments are made with.
+    default: ""
+  requirements:
+    description: A freeze file in your checkout, in place of the locks.
+    default: ""
   args:
     description: More options of `trainmatrix run`, split as a shell would and never run by one.
     default: ""
@@ -54,6 +69,11 @@ runs:
         TRAINMATRIX_PATTERNS: ${{ inputs.pattern }}
         TRAINMATRIX_SUITES: ${{ inputs.suites }}
         TRAINMATRIX_WITH: ${{ inputs.with }}
+        TRAINMATRIX_STACKS: ${{ inputs.stacks }}
+        TRAINMATRIX_VERSIONS: ${{ inputs.versions }}
+        TRAINMATRIX_IMAGE: ${{ inputs.image }}
+        TRAINMATRIX_PYTHON: ${{ inputs.python }}
+        TRAINMATRIX_REQUIREMENTS: ${{ inputs.requirements }}
         ARGS: ${{ inputs.args }}
       # exec, because cancelling a job signals only the step's own process.
       run: |

@@ -88,6 +88,18 @@ def test_a_variable_in_small_letters_is_not_ours(monkeypatch):
     assert not load_settings().quick
 
 
+def test_a_stack_keeps_its_own_source_and_no_flag_is_ignored():
+    def sources(**flags):
+        return [(one.name, one.image, one.python, one.requirements) for one in load_settings(flags).stacks]
+
+    Path("trainmatrix.toml").write_text('[stack.a]\nimage = "x"\n[stack.b]\nrequirements = "f"')
+    assert sources(python="3.12") == [("a", "x", None, None), ("b", None, "3.12", Path("f"))]
+    assert sources(image="y") == [("", "y", None, None)]
+    Path("trainmatrix.toml").write_text('image = "x"\n[stack.a]\n[stack.b]\npython = "/bin/p"')
+    assert sources() == [("a", "x", None, None), ("b", None, "/bin/p", None)]
+    assert sources(requirements="f")[0] == ("a", None, None, Path("f"))
+
+
 def test_stacks_come_from_tables_or_from_versions():
     Path("trainmatrix.toml").write_text('with = "a==1"\n[stack.old]\n[stack.new]\nwith = "a==2"\nenv.B = 1')
     stacks = [(one.name, one.overrides, one.env) for one in load_settings().stacks]

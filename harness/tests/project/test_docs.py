@@ -63,7 +63,12 @@ def test_the_page_counts_the_cells_that_ran_on_a_gpu(support_page):
 
 @pytest.mark.parametrize(
     ("change", "named"),
-    [({"keyword": "test_data"}, "-k"), ({"overrides": ["torch==2.8"]}, "--with"), ({"runtime": "current"}, "current")],
+    [
+        ({"keyword": "test_data"}, "-k"),
+        ({"overrides": ["torch==2.8"]}, "--with"),
+        ({"runtime": "current"}, "current"),
+        ({"own_stack": {"image": "prod"}}, "--image"),
+    ],
 )
 def test_a_narrowed_or_changed_run_is_refused(support_page, change, named):
     with pytest.raises(SystemExit, match=named):

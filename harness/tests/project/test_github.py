@@ -17,6 +17,9 @@ ROOT = Path(__file__).parents[3]
 GITHUB = ROOT / ".github"
 WORKFLOW = yaml.safe_load((GITHUB / "workflows/matrix.yml").read_text())
 ACTION = yaml.safe_load((GITHUB / "actions/matrix/action.yml").read_text())
+NO_INPUTS = {
+    f"TRAINMATRIX_{name.upper()}": "" for name in ("with", "stacks", "versions", "image", "python", "requirements")
+}
 
 
 @pytest.fixture
@@ -126,13 +129,29 @@ def test_the_legs_of_a_matrix_upload_under_different_names(project, given, leg, 
 
 def test_the_action_splits_its_arguments_and_runs_none_of_them(project):
     action = Job(project, "action", ACTION["runs"]["steps"])
-    inputs = {"TRAINMATRIX_PATTERNS": "tiny/good/*/1", "TRAINMATRIX_SUITES": "suites", "TRAINMATRIX_WITH": ""}
+    inputs = NO_INPUTS | {"TRAINMATRIX_PATTERNS": "tiny/good/*/1", "TRAINMATRIX_SUITES": "suites"}
     done = action.step("run", ARGS="--env 'NOTE=a $(touch ran) b'\n--seed 3", **inputs)
     assert done.returncode == 0, done.stdout + done.stderr
     record = json.loads(Path(action.output("report"), "results.json").read_text())
     assert (record["env"], record["seed"], len(record["cells"])) == ({"NOTE": "a $(touch ran) b"}, 3, 1)
     assert action.step("summary", REPORT=action.output("report")).returncode == 0
     assert (action.temp / "summary").read_text() == Path(action.output("report"), "summary.md").read_text()
+
+
+def test_the_workflow_and_the_action_take_stacks(project):
+    (project.folder / "trainmatrix.toml").write_text("[stack.a]\n[stack.b]\nenv.B = 1\n[stack.c]")
+    inputs = NO_INPUTS | {"TRAINMATRIX_PATTERNS": "tiny/good/*/1", "TRAINMATRIX_STACKS": "a b"}
+    assert inputs.keys() - {"TRAINMATRIX_PYTHON"} == WORKFLOW["env"].keys()
+    action, merge = Job(project, "action", ACTION["runs"]["steps"]), job(project, "merge")
+    assert action.step("run", ARGS="", TRAINMATRIX_SUITES="suites", **inputs).returncode == 0
+    for index in (1, 2):
+        shard = job(project, "shard", str(index))
+        assert shard.step("shard", SHARD=f"{index}/2", **inputs).returncode == 0
+        shutil.copytree(shard.temp / "results/latest", merge.temp / f"shards/shard-{index}")
+    assert merge.step("merge").returncode == 0
+    assert cells(merge.temp / "report") == cells(Path(action.output("report")))
+    assert [name for name, *_ in cells(merge.temp / "report")] == [f"tiny/good/fp32/1+stack={name}" for name in "ab"]
+    assert "Stack b against a" in (merge.temp / "report/summary.md").read_text()
 
 
 @pytest.mark.parametrize("path", sorted(GITHUB.glob("*/**/*.yml")), ids=lambda path: str(path.relative_to(GITHUB)))

@@ -69,6 +69,11 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
         seed=seeds[0] if seeds else 0,
         keyword=_joined(run.keyword for run in records if run.keyword) or None,
         strict=strict or any(run.strict for run in records),
+        own_stack={
+            key: _joined(each.own_stack[key] for each in runs if key in each.own_stack)
+            for run in runs
+            for key in run.own_stack
+        },
         overrides=list(dict.fromkeys(requirement for run in runs for requirement in run.overrides)),
         env={name: _joined(each.env[name] for each in runs if name in each.env) for run in runs for name in run.env},
         problems=list(dict.fromkeys([*problems, *(problem for run in records for problem in run.problems)])),

@@ -45,13 +45,13 @@ def _same_stack(one: Record, other: Record) -> bool:
     # A shard that ran none of a suite's cells never saw its packages.
     seen = [(ours, theirs) for ours, theirs in pairs if ours.python and theirs.python]
     same = all((ours.python, ours.packages) == (theirs.python, theirs.packages) for ours, theirs in seen)
-    return same and one.overrides == other.overrides and _drivers(one, other) and one.env == other.env
+    # Shards are spread over machines, whose drivers and paths may differ.
+    placed_alike = bool(one.shard and other.shard) or _place(one) == _place(other)
+    return same and placed_alike and (one.overrides, one.env) == (other.overrides, other.env)
 
 
-def _drivers(one: Record, other: Record) -> bool:
-    """Whether they may be of one stack. Shards are spread over machines, whose drivers may differ."""
-    drivers = [{machine.driver for machine in record.stack.machines} for record in (one, other)]
-    return bool(one.shard and other.shard) or drivers[0] == drivers[1]
+def _place(record: Record) -> object:
+    return record.own_stack.get("image"), {machine.driver for machine in record.stack.machines}
 
 
 def _labels(records: Sequence[Record]) -> list[str]:
@@ -60,11 +60,16 @@ def _labels(records: Sequence[Record]) -> list[str]:
     frameworks = {"torch", *(name.partition("+")[0] for record in records for name in record.stack.suites)}
     moved = [differences(records[0], record) for record in records[1:]]
     facts = [
-        each for found in moved for each in found if each.package or each.what.startswith(("--env", "Python", "driver"))
+        each
+        for found in moved
+        for each in found
+        if each.package or each.what.startswith(("--env", "--image", "Python", "driver"))
     ]
     for fact in sorted(facts, key=lambda each: (each.what not in asked, each.what not in frameworks)):
         later = [next((each.after for each in found if each.what == fact.what), fact.before) for found in moved]
-        labels = [f"{fact.what.removeprefix('--env ')}-{value or 'absent'}" for value in (fact.before, *later)]
+        labels = [
+            f"{fact.what.removeprefix('--env ').lstrip('-')}-{value or 'absent'}" for value in (fact.before, *later)
+        ]
         labels = [re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[:60] for label in labels]
         if len(set(map(str.lower, labels))) == len(labels):
             return labels

@@ -21,6 +21,7 @@ def facts(record: Record) -> Facts:
         ("run", "seed"): str(record.seed),
         ("run", "trainmatrix"): record.version,
         ("run", "-k"): record.keyword or "",
+        **{("run", f"--{key}"): given for key, given in record.own_stack.items()},
         ("run", "--with"): ", ".join(record.overrides),
         **{("run", f"--env {name}"): value or '""' for name, value in record.env.items()},
         ("machine", "name"): _distinct(machine.name for machine in machines),

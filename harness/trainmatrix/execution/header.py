@@ -30,6 +30,7 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
         index=settings.shard[0], count=settings.shard[1], plan=plan.digest, cells=list(plan.whole)
     )
     baseline = _first_stack(settings, None)
+    own_stack = {"image": settings.image, "python": settings.python, "requirements": settings.requirements}
     record = Record(
         runtime=executor.runtime,
         accelerator=plan.hardware.accelerator,
@@ -46,6 +47,7 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
             for name, suite in plan.suites.items()
             if (first := _first_stack(settings, suite)) and first != baseline
         },
+        own_stack={key: masker.text(str(given)) for key, given in own_stack.items() if given},
         overrides=masker.value(settings.overrides),
         env=masker.env(settings.env),
         notes=masker.value([*plan.hardware.notes, *dict.fromkeys(_left_unused(settings, plan))]),

@@ -121,6 +121,7 @@ def setting(record: Record) -> list[str]:
         parts.append(f"shard {record.shard.index} of {record.shard.count}")
     if record.seed:
         parts.append(f"seed {record.seed}")
+    parts += [f"{key} {given}" for key, given in record.own_stack.items()]
     return parts + [f"with {requirement}" for requirement in record.overrides]
 
 

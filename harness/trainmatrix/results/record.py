@@ -230,6 +230,7 @@ class Record(BaseModel):
     baselines: dict[str, str] = Field(
         default={}, description="In place of `baseline`, for suites with stacks of their own."
     )
+    own_stack: dict[str, str] = Field(default={}, description="What --image, --python and --requirements were given.")
     overrides: list[str] = Field(default=[], description="What --with was given.")
     env: dict[str, str] = Field(default={}, description="What --env was given, with secrets masked.")
     problems: list[str] = Field(

@@ -105,7 +105,7 @@ def _local(shown: str, path: Path, extras: str) -> Local:
     if not path.is_dir() and not (path.is_file() and path.name.endswith(_ARCHIVES)):
         raise UsageError(
             f"the requirement {shown!r} names the file {path}, which is neither a wheel nor a source archive; "
-            "a list of requirements is not read, so give each of its packages by itself"
+            "a list of requirements is not read, so give each of its packages by itself, or the whole as --requirements"
         )
     if not path.is_dir() and (why := _why_no_package(path)):
         raise UsageError(f"the requirement {shown!r} names the file {path}, which is no package: {why}")

@@ -1,4 +1,4 @@
-"""On CPU ranks, FSDP's full optimizer state has Adam's second moment in the place of its first (torch 2.10 to 2.16).
+"""On CPU ranks, FSDP's full optimizer state has Adam's second moment in the place of its first (torch 2.8 to 2.16).
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 fsdp_moments_overwritten.py
 
