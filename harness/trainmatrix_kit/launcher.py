@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 
 from trainmatrix_kit.ports import reserve_ports
 
-_SHELL = re.compile(r"(ba|da|k|z)?sh")
+_INTERPRETER = re.compile(r"(ba|da|k|z)?sh|python[\d.]*|perl|ruby|node")
+_VARIABLE = re.compile(r"\$\$|\$(\w+)|\$\{(\w+)\}")
 
 
 def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:
@@ -33,14 +34,18 @@ LAUNCHER_VARIABLES = frozenset(rank_variables(0, 1, 0))
 
 
 def expanded(command: Sequence[str], env: Mapping[str, str] = os.environ) -> list[str]:
-    """With each $NAME and ${NAME} that is set filled in. The program of `sh -c` or `python -c` reads its own."""
-    names, words = [os.path.basename(word) for word in command], []
-    for place, word in enumerate(command):
-        after_c = place > 1 and re.fullmatch(r"-[a-zA-Z]*c", command[place - 1])
-        before = names[: place - 1]
-        if not (after_c and "-m" not in before and any(_SHELL.fullmatch(name) or "python" in name for name in before)):
-            word = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda found: env.get(found[1] or found[2], found[0]), word)
-        words.append(word)
+    """With each $NAME and ${NAME} that is set filled in. A program's text, as of `sh -c`, reads its own."""
+    words, interpreted, program_follows = [], False, False
+    for word in command:
+        is_program = program_follows and not word.startswith("-")
+        words.append(
+            word if is_program else _VARIABLE.sub(lambda found: env.get(found[1] or found[2] or "", found[0]), word)
+        )
+        interpreted = (interpreted and word != "-m" and not is_program) or bool(
+            _INTERPRETER.fullmatch(os.path.basename(word))
+        )
+        program_follows = interpreted and (program_follows or bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word)))
+        program_follows |= interpreted and word == "-e" and not any(each.endswith("sh") for each in words)
     return words
 
 

@@ -77,6 +77,9 @@ def test_an_exit_code_is_a_verdict(tmp_path):
     [
         (["run", "--n=$A", "${A}x", "$UNSET", "$"], ["run", "--n=1 2", "1 2x", "$UNSET", "$"]),
         (["/bin/bash", "-ec", "A=3; echo $A", "$A"], ["/bin/bash", "-ec", "A=3; echo $A", "1 2"]),
+        (["bash", "-ce", "--", "echo $A"], ["bash", "-ce", "--", "echo $A"]),
+        (["bash", "-e", "$A"], ["bash", "-e", "1 2"]),
+        (["perl", "-e", "print $A", "$$A"], ["perl", "-e", "print $A", "$$A"]),
         (["python3", "-c", "print('$A')"], ["python3", "-c", "print('$A')"]),
         (["python", "-m", "pytest", "-c", "$A"], ["python", "-m", "pytest", "-c", "1 2"]),
     ],

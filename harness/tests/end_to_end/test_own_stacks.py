@@ -13,6 +13,8 @@ import pytest
 from support.engines import refusing_port
 from support.packages import write_wheel
 from support.runs import CONTAINER_RUNTIMES, Project, in_podman, matrix
+from trainmatrix.base.errors import BuildError
+from trainmatrix.stacks.pythons import Python, choose
 
 FRAMEWORK = 'frameworks = ["core"]\n'
 VERSION = "import core\ndef test_version(cell): assert cell.gather(core.VALUE) == ['{}'] * cell.devices"
@@ -72,7 +74,8 @@ def test_an_interpreter_is_used_and_left_as_it_is(project, tmp_path):
     assert "core" in stack["imported"] and "idle" not in stack["imported"]
     assert "core 1.0" in (project.results / "latest/summary.md").read_text()
 
-    done = project.run("--python", str(own), "--with", str(write_wheel(tmp_path, "core", "2.0")))
+    newer = write_wheel(tmp_path, "core", "2.0", "idle (>=1.*)")  # as old releases write it
+    done = project.run("--python", str(own), "--with", str(newer))
     assert (done.returncode, "core 2.0 in place of 1.0" in done.stdout) == (1, True), done.stdout
     assert files_of(own) == before
 
@@ -107,6 +110,10 @@ def test_stacks_stand_side_by_side_and_a_bad_one_stops_no_other(project, tmp_pat
     for report in ("summary.md", "report.html"):
         assert "Stack next against prod" in (project.results / "latest" / report).read_text()
     assert project.run("--stack", "prod").returncode == 0
+    with (project.folder / "trainmatrix.toml").open("a") as file:
+        file.write("[stack.inherits]")
+    assert project.run("--stack", "prod", "--image", "unused").returncode == 0
+    assert project.record()["own_stack"] == {}
     assert project.run("--stack", "prod", "--stack", "bare").returncode == 3
     assert "Did you mean prod" in project.run("--stack", "prud").stdout
 
@@ -134,6 +141,50 @@ def test_merge_keeps_the_runs_of_a_shell_loop_apart(project, tmp_path):
         ("mine/plain/fp32/2+stack=core-2.0", "failed", 1),
     ]
     assert (done.returncode, "only on stack core-2.0" in done.stdout) == (1, True)
+
+    project.runtime = "auto"
+    project.run("--requirements", "absent.txt", "--results", "unbuilt")
+    project.run("--python", str(environment(tmp_path / "own", write_wheel(tmp_path, "core", "1.0"))))
+    assert (
+        "2 cells: 1 passed, 1 not-run"
+        in project.command("merge", "results/latest", "unbuilt/latest", "--out", "both").stdout
+    )
+
+
+def test_a_check_that_the_other_stack_skipped_clears_no_stack(project):
+    tests = "import os, pytest\ndef test_a(): pass\ndef test_b(): assert not (os.getenv('B') or pytest.skip())"
+    project.suite("own", "[stack.a]\n[stack.b]\nenv.B = 1\n" + matrix("plain"), tests)
+    project.runtime = "current"
+    done = project.run("own")
+    assert (done.returncode, "only on stack" in done.stdout) == (1, False)
+
+
+def test_two_pythons_off_the_path_are_not_chosen_between():
+    def python(prefix, *modules):
+        same = {"where": "it", "version": "3.12.0", "machine": "", "glibc": "", "packages": {}}
+        return Python(
+            path=f"{prefix}/bin/python", prefix=prefix, modules=modules, variables={"PATH": "/usr/bin"}, **same
+        )
+
+    assert choose([python("/usr", "torch"), python("/a", "torch")], ["torch"]).prefix == "/usr"
+    assert choose([python("/usr"), python("/a", "torch")], ["torch"]).prefix == "/a"
+    with pytest.raises(BuildError, match="/a/bin/python and /b/bin/python"):
+        choose([python("/a", "torch"), python("/b", "torch")], ["torch"])
+
+
+@pytest.mark.docker
+def test_an_export_of_an_own_image_has_no_password_and_leaves_its_tags(engine, image, project, index):
+    before = engine.inspect(image)["RepoTags"]
+    wheel = f"{index[0].replace('//', '//me:hunter2@')}/addon/addon-1.0-py3-none-any.whl"
+    options = ["--image", image, "--with", f"addon @ {wheel}"]
+    done = project.command("build", "--suites", "suites", "--export", "export", *options)
+    assert (done.returncode, engine.inspect(image)["RepoTags"]) == (0, before), done.stdout
+    files = list((project.folder / "export").rglob("*.json"))
+    assert files and not [path for path in files if "hunter2" in path.read_text()]
+    assert project.run("--from", "export", *options).returncode == 0
+    assert "addon" in project.record()["stack"]["suites"]["mine"]["added"]
+    (entry,) = json.loads((project.folder / "export/export.json").read_text())["entries"].values()
+    engine.api.remove_image(entry["image"])
 
 
 @pytest.mark.parametrize(

@@ -211,6 +211,20 @@ def test_local_packages_travel_and_a_failed_build_spares_the_other_suites(pair, 
     assert "on node" in project.cells()["unbuildable/a/fp32/1"]["reason"]
 
 
+def test_a_requirements_file_travels_and_an_interpreter_is_found_from_here(pair, project):
+    write_project(project.folder / "own", "own", "own")
+    (project.folder / "more.txt").write_text("-e ./own")
+    (project.folder / "freeze.txt").write_text("-r more.txt")
+    (project.folder / "env").symlink_to(sys.prefix)
+    (project.folder / "trainmatrix.toml").write_text(
+        '[stack.a]\nrequirements = "freeze.txt"\n[stack.b]\npython = "./env"'
+    )
+    project.suite("mine", matrix("x"), "def test_it(cell): __import__({'a': 'own', 'b': 'ray'}[cell.axes['stack']])")
+    project.runtime = "venv"
+    run = project.run("--ray", pair.address)
+    assert [*project.outcomes().values()] == ["passed", "passed"], run.stdout
+
+
 def test_cuda_on_a_cluster_without_gpus_is_an_error(pair, project):
     project.suite("any", matrix("a"))
     run = project.run("--ray", pair.address, "--accelerator", "cuda")

@@ -11,6 +11,7 @@ from support.packages import commit_all, serve_index, write_project, write_wheel
 from trainmatrix.base.errors import BuildError
 from trainmatrix.config.stacks import Stack
 from trainmatrix.runtimes.venv import VenvRuntime
+from trainmatrix.stacks.exports import key_of
 from trainmatrix.stacks.freezes import read_freeze
 from trainmatrix.stacks.needs import Needs, RuntimeOptions
 
@@ -135,6 +136,17 @@ def test_an_override_moves_only_what_it_must(install):
     packages, account = install(frozen, overrides=("models==2.0",))
     assert (packages["hub"], packages["torch"], account.added) == ("2.0", "1.0", ("hub", "models"))
     assert install("torch==404\nhub==0.5", overrides=("torch==1.0",))[0]["hub"] == "0.5"
+
+
+def test_constraints_hold_beside_an_override_and_decide_an_export(install, tmp_path):
+    needs = Needs(suite="mine", directory=tmp_path, stack=Stack(requirements=tmp_path / "freeze.txt"))
+    keys = set()
+    for version in ("0.5", "1.0"):
+        (tmp_path / "limits.txt").write_text(f"hub=={version}\ntorch==1.0")
+        packages, _ = install("-c limits.txt\nhub\ntorch", overrides=("torch==2.0",))
+        assert (packages["hub"], packages["torch"]) == (version, "2.0")
+        keys.add(key_of(needs, RuntimeOptions(run="test", accelerator="cpu")))
+    assert len(keys) == 2
 
 
 def test_a_suite_gets_what_the_file_lacks_but_never_a_framework(install):

@@ -22,7 +22,9 @@ def test_dies(): os._exit(9)
 @pytest.fixture
 def project(tmp_path):
     with Project(tmp_path / "project", "venv") as project:
-        (project.suite("mine", matrix("plain", devices=2), TESTS) / ".env").write_text("private")
+        suite = project.suite("mine", matrix("plain", devices=2) + "[env]\nHF_TOKEN = 'hunter2-of-the-suite'", TESTS)
+        (suite / "notes.txt").write_text("hunter2-of-the-suite")
+        (suite / ".env").write_text("private")
         yield project
 
 
@@ -59,6 +61,17 @@ def test_the_folder_shows_the_failure_in_a_fresh_environment_and_passes_on_the_f
     assert "core is 1.0 here, and was 2.0" in shown.stdout
     (out / "suite/test_it.py").write_text("import pytest\ndef test_sum(): pytest.skip()")
     assert fresh("python", "repro.py").returncode == 2
+
+
+@pytest.mark.parametrize(("inside", "code"), [("<failure/>", 1), ("<skipped/>", 2), ("", 0)])
+def test_a_commands_junit_file_decides_although_it_exits_with_0(project, inside, code):
+    project.runtime = "current"
+    suite = project.suite("own", 'command = ["cp", "result.xml", "$TRAINMATRIX_JUNIT"]\n' + matrix("plain"), None)
+    junit = '<testsuite><testcase name="a">{}</testcase></testsuite>'
+    (suite / "result.xml").write_text(junit.format("<failure/>"))
+    assert project.command("repro", "own", *project.arguments()).returncode == 0
+    (project.folder / "repro/suite/result.xml").write_text(junit.format(inside))
+    assert project.finish(project.spawn([sys.executable, "repro/repro.py"])).returncode == code
 
 
 def test_it_lists_the_jobs_of_a_check(project):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trainmatrix.analysis.descriptions import Describer
 from trainmatrix.base.text import first_line, plural, some
-from trainmatrix.results.outcomes import PASSING, Failure, failures
+from trainmatrix.results.outcomes import BASELINE_CHECK, PASSING, Failure, failures
 from trainmatrix.results.record import WENT_WRONG, CellResult, Outcome, Record
 from trainmatrix_kit.wire.names import STACK
 
@@ -82,9 +82,10 @@ def _only_stack(group: list[Failure], twins: dict[str, list[CellResult]]) -> str
     """The stack of all these failures, if another stack has passed what failed in each of them."""
 
     def passes(twin: CellResult, failure: Failure) -> bool:
-        if twin.outcome in PASSING or not failure.check:
+        if not failure.check or failure.check.name == BASELINE_CHECK:
             return twin.outcome in PASSING | {Outcome.KNOWN_ISSUE}
-        return any(check.name == failure.check.name and check.outcome == "passed" for check in twin.checks)
+        name = failure.check.part_of or failure.check.name
+        return any(check.name == name and check.outcome == "passed" for check in twin.checks)
 
     stacks = {failure.cell.axes.get(STACK) for failure in group}
     cleared = all(any(passes(twin, each) for twin in twins[_without_stack(each.cell)]) for each in group)

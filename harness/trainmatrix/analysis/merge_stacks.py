@@ -45,6 +45,7 @@ def _same_stack(one: Record, other: Record) -> bool:
     # A shard that ran none of a suite's cells never saw its packages.
     seen = [(ours, theirs) for ours, theirs in pairs if ours.python and theirs.python]
     same = all((ours.python, ours.packages) == (theirs.python, theirs.packages) for ours, theirs in seen)
+    same &= len(seen) == len(pairs) or bool(one.shard and other.shard) or one.own_stack == other.own_stack
     # Shards are spread over machines, whose drivers and paths may differ.
     placed_alike = bool(one.shard and other.shard) or _place(one) == _place(other)
     return same and placed_alike and (one.overrides, one.env) == (other.overrides, other.env)
@@ -63,7 +64,7 @@ def _labels(records: Sequence[Record]) -> list[str]:
         each
         for found in moved
         for each in found
-        if each.package or each.what.startswith(("--env", "--image", "Python", "driver"))
+        if each.package or each.what.startswith(("--env", "--image", "--requirements", "Python", "driver"))
     ]
     for fact in sorted(facts, key=lambda each: (each.what not in asked, each.what not in frameworks)):
         later = [next((each.after for each in found if each.what == fact.what), fact.before) for found in moved]

@@ -61,7 +61,7 @@ def _for_export(settings: Settings) -> Settings:
     if settings.export or settings.runtime == "current":
         given = "--from" if settings.export else "--runtime current"
         raise UsageError(f"--export cannot be used with {given}, which builds nothing.")
-    if settings.runtime != "apptainer":
+    if settings.runtime != "apptainer" or settings.common_stack.image_is_file:
         return settings
     # Apptainer reads the archive that the engines write, so no SIF is made here.
     return settings.replace(runtime="docker" if shutil.which("docker") else "podman")

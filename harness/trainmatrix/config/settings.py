@@ -23,7 +23,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from trainmatrix.base.errors import UsageError
 from trainmatrix.base.secrets import Masker, secret_arguments
 from trainmatrix.config.rules import ACCELERATORS
-from trainmatrix.config.stacks import Env, Overrides, Python, Stack, Stacks, Versions, stacks_of
+from trainmatrix.config.stacks import Env, Overrides, Python, Stack, Stacks, Versions, absolute_paths, stacks_of
 from trainmatrix.config.suites import MAX_DEVICES, MAX_STEPS, Suite, command_words
 from trainmatrix.config.tables import (
     BadKeyError,
@@ -303,6 +303,15 @@ class Settings(Table):
     def stacks_for(self, suite: Suite) -> tuple[Stack, ...]:
         """A suite's own stacks count unless the settings name some."""
         return stacks_of(self.common_stack, self.stack or suite.stack, self.versions)
+
+    def absolute(self) -> "Settings":
+        """With paths that mean the same in another working directory."""
+        return self.replace(
+            suites=tuple(path.resolve() for path in self.suites),
+            mounts=tuple(path.absolute() for path in self.mounts),
+            export=self.export and self.export.absolute(),
+            **absolute_paths(self.common_stack, Path.cwd()),
+        )
 
     def selects(self, stack: Stack) -> bool:
         return not self.stack_names or stack.name.lower() in map(str.lower, self.stack_names)

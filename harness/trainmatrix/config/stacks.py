@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -100,12 +100,12 @@ class StackTable(Table):
 
     def placed(self, folder: Path) -> Self:
         """With its relative paths starting at `folder`."""
-        stack = Stack(image=self.image, python=self.python)
+        stack = Stack(image=self.image, python=self.python, requirements=self.requirements)
         overrides = tuple(_RELATIVE.sub(lambda _: f"{folder}/", text, 1) for text in self.overrides)
-        return self.replace(overrides=overrides, **absolute_paths(stack, self.requirements, folder))
+        return self.replace(overrides=overrides, **absolute_paths(stack, folder))
 
 
-def absolute_paths(stack: Stack, requirements: Path | None, folder: Path) -> dict[str, object]:
+def absolute_paths(stack: Stack, folder: Path) -> dict[str, Any]:
     """The stack's `image`, `python` and `requirements`, with those that are paths starting at `folder`."""
 
     def placed(path: str | None, is_path: object) -> str | None:
@@ -115,7 +115,7 @@ def absolute_paths(stack: Stack, requirements: Path | None, folder: Path) -> dic
     return {
         "image": placed(stack.image, stack.image_is_file and "://" not in str(stack.image)),
         "python": placed(stack.python, here),
-        "requirements": requirements and folder / requirements,
+        "requirements": stack.requirements and folder / stack.requirements,
     }
 
 

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from trainmatrix import __version__
@@ -13,7 +12,6 @@ from trainmatrix.base.secrets import Masker
 from trainmatrix.base.text import some
 from trainmatrix.config.pytest_settings import unused_above
 from trainmatrix.config.settings import Settings
-from trainmatrix.config.stacks import absolute_paths
 from trainmatrix.config.suites import Suite, passed_over
 from trainmatrix.execution.executor import Executor
 from trainmatrix.planning.plan import Plan
@@ -30,7 +28,13 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
         index=settings.shard[0], count=settings.shard[1], plan=plan.digest, cells=list(plan.whole)
     )
     baseline = _first_stack(settings, None)
-    own_stack = {"image": settings.image, "python": settings.python, "requirements": settings.requirements}
+    asked = {"image": settings.image, "python": settings.python, "requirements": settings.requirements}
+    # Named stacks may all have replaced it.
+    used = {
+        key: given
+        for key, given in asked.items()
+        if any(getattr(one.stack, key) == given for one in plan.builds.values())
+    }
     record = Record(
         runtime=executor.runtime,
         accelerator=plan.hardware.accelerator,
@@ -47,7 +51,7 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
             for name, suite in plan.suites.items()
             if (first := _first_stack(settings, suite)) and first != baseline
         },
-        own_stack={key: masker.text(str(given)) for key, given in own_stack.items() if given},
+        own_stack={key: masker.text(str(given)) for key, given in used.items() if given},
         overrides=masker.value(settings.overrides),
         env=masker.env(settings.env),
         notes=masker.value([*plan.hardware.notes, *dict.fromkeys(_left_unused(settings, plan))]),
@@ -111,13 +115,9 @@ def _left_unused(settings: Settings, plan: Plan) -> Iterator[str]:
 
 def _stored(settings: Settings, record: Record, masker: Masker) -> dict[str, Any]:
     """The settings as a file would give them, with `auto` decided, paths made absolute and secrets masked."""
-    stored = settings.replace(
+    stored = settings.absolute().replace(
         runtime=record.runtime.partition("+")[0],
-        **absolute_paths(settings.common_stack, settings.requirements, Path.cwd()),
-        mounts=tuple(path.absolute() for path in settings.mounts),
-        export=settings.export and settings.export.absolute(),
         accelerator=record.accelerator,
-        suites=tuple(path.resolve() for path in settings.suites),
         overrides=tuple(record.overrides),
         env=record.env,
         script=settings.script and tuple(map(masker.text, settings.script)),

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 HERE = Path(__file__).resolve().parent
 
@@ -50,6 +51,21 @@ def show_check(check: dict[str, Any]) -> str:
     return outcome
 
 
+def show_cases(junit: bytes) -> Iterator[str]:
+    """The outcomes in the JUnit file of a suite's own command."""
+    try:
+        cases = list(ElementTree.fromstring(junit).iter("testcase"))
+    except ElementTree.ParseError as error:
+        print(f"FAILED to read the command's JUnit file: {error}")
+        yield "failed"
+        return
+    for case in cases:
+        tags = {child.tag for child in case}
+        outcome = "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
+        print(f"{outcome.upper()} {case.get('name')}")
+        yield outcome
+
+
 def main() -> int:
     settings = json.loads((HERE / "settings.json").read_text("utf-8"))
     outcomes, logs, done = set(), [], None
@@ -62,6 +78,8 @@ def main() -> int:
             outcomes.add(show_check(message))
         elif message["kind"] == "file" and message["name"].endswith(".log"):
             logs.append(f"--- {message['name']}\n{base64.b64decode(message['base64']).decode(errors='replace')}")
+        elif message["kind"] == "file" and settings["run"]["command"] and settings["verdict"] == "junit":
+            outcomes.update(show_cases(base64.b64decode(message["base64"])))
         elif message["kind"] == "done":
             done = message
     stopped = done is not None and done["status"] in ("crashed", "timed-out")
@@ -72,7 +90,7 @@ def main() -> int:
     if stopped or "failed" in outcomes or (done and any(done["exit_codes"])):
         print("FAILED")
         return 1
-    if done and ("passed" in outcomes or done["exit_codes"]):
+    if done and ("passed" in outcomes or (done["exit_codes"] and settings["verdict"] == "exit-code")):
         print("PASSED")
         return 0
     print("NOT RUN")

@@ -150,7 +150,10 @@ def _install(
             install = ["pip", "install", "--no-deps", "--no-sources", "--python", target.interpreter, *target.flags]
             install += ["--target", str(filled), "--requirement", LOCK]
             resolver.tools.uv("installing the packages", install, None, resolver.network, resolver.folder)
-            needed = [Requirement(line) for each in _distributions(filled) for line in each.requires or ()]
+            # Old releases have requirements that only uv can still read.
+            needed = [
+                *filter(None, (by_version(line) for each in _distributions(filled) for line in each.requires or ()))
+            ]
             unmet = [each for each in needed if target.meets(each.marker) and not _meets(python.packages, each)]
             if not (too_old := present.intersection(canonicalize_name(each.name) for each in unmet)):
                 break

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -45,8 +46,11 @@ def key_of(needs: Needs, options: RuntimeOptions) -> str:
     """Holds all that decides the packages, and no path, since the folders lie elsewhere on the other machine."""
 
     def lines() -> Iterator[str]:
-        frozen = read_freeze(stack.requirements).entries if stack.requirements else []
-        for given in (needs.parsed_requirements(), needs.parsed_overrides(), frozen):
+        freeze = read_freeze(stack.requirements) if stack.requirements else None
+        if freeze:
+            indexes = map(mask_urls, [freeze.index or "", *freeze.extra_indexes])
+            yield from (*freeze.constraints, *freeze.options, *indexes, *chain(*freeze.hashes.values()))
+        for given in (needs.parsed_requirements(), needs.parsed_overrides(), freeze.entries if freeze else []):
             yield ""
             for text, wanted in given:
                 yield local_source(wanted, needs.directory).path if isinstance(wanted, Local) else mask_urls(text)

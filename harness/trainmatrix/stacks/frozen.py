@@ -120,7 +120,7 @@ def _resolve(
     replaced: Collection[str],
     prefer: Sequence[str],
 ) -> str:
-    """With no override, every pin holds. With one, pins move where it demands, as those of a lock do."""
+    """With no override, every pin holds. With one, pins move where it demands. Constraints hold for all others."""
     options, lines = _options(freeze), [line_of(each.package) for each in listed]
     if not replaced:
         return resolver.compile([*options, *lines, *more], prefer, freeze.constraints)
@@ -137,8 +137,9 @@ def _resolve(
         if each.name not in unneeded:
             loose.append(line)
     keep = [pin for pin in pins if name_of(pin) not in unneeded]
+    limits = [line for line in freeze.constraints if not by_version(line) or name_of(line) not in unneeded]
     others = [pin for pin in prefer if name_of(pin) not in {*map(name_of, pins), *replaced}]
-    return resolver.resolve([*options, *loose, *more], prefer=[*pins, *others], keep=keep)
+    return resolver.resolve([*options, *loose, *more], prefer=[*pins, *others], keep=keep, limits=limits)
 
 
 def _only_for(replaced: Collection[str], dependents: Mapping[str, Collection[str]]) -> set[str]:

@@ -1,6 +1,7 @@
 """Asking a user's interpreter, on this machine or in an image, what it is and what it has."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -87,7 +88,8 @@ def choose(found: Sequence[Python], frameworks: Sequence[str]) -> Python:
     """The Python of an image that has most of the frameworks. That of the PATH wins a tie, and others must not tie."""
     most = max(len(python.modules) for python in found)
     best = [python for python in found if len(python.modules) == most]
-    if best[0] is not found[0] and len(best) > 1:
+    on_path = os.path.dirname(best[0].path) in best[0].variables.get("PATH", "").split(":")
+    if most and not on_path and len(best) > 1:
         raise BuildError(
             f"{found[0].where} has {frameworks[0]} in {' and '.join(python.path for python in best)}, and neither is "
             "on its PATH. Name one with --python"

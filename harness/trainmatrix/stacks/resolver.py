@@ -25,14 +25,24 @@ class Resolver:
     target: Sequence[str]
     interpreter: str = sys.executable
 
-    def resolve(self, requirements: Sequence[str], *, prefer: Sequence[str] = (), keep: Sequence[str] = ()) -> str:
-        """A pin in `prefer` moves when something asks for it; one in `keep` only when nothing else solves."""
+    def resolve(
+        self,
+        requirements: Sequence[str],
+        *,
+        prefer: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        limits: Sequence[str] = (),
+    ) -> str:
+        """A pin in `prefer` moves when something asks for it; one in `keep` only when nothing else solves.
+
+        Those in `limits` always hold.
+        """
         try:
-            return self.compile(requirements, prefer, keep)
+            return self.compile(requirements, prefer, [*keep, *limits])
         except ToolFailedError as error:
             if not keep or error.code != UNSOLVABLE:
                 raise
-        return self.compile(requirements, prefer, ())
+        return self.compile(requirements, prefer, limits)
 
     def name_of(self, requirement: str) -> str:
         """The name of a folder or an archive, which may have to be built to learn it."""

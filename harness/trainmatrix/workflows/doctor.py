@@ -114,7 +114,7 @@ def _containers(engine: Engine, settings: Settings, hardware: Hardware) -> Itera
     yield _podman() if engine.podman else _buildx()
     yield from _base_image(engine, settings, hardware)
     yield _toolkit(engine, hardware)
-    yield Finding("shared memory", "ok", f"each container gets up to {shared_memory(engine) / _GB:.0f} GB")
+    yield Finding("shared memory", "ok", f"each container gets up to {shared_memory(engine.memory) / _GB:.0f} GB")
     if engine.shares_files:
         store = _nearest(engine.image_store)
         yield _disk("disk for images", store, _IMAGES_GB, f"move {engine.image_store} to a larger disk")

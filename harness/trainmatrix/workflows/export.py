@@ -7,6 +7,8 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -16,11 +18,12 @@ from trainmatrix import __version__
 from trainmatrix.base import resources
 from trainmatrix.base.errors import MachineryError
 from trainmatrix.base.files import digest, new_folder, walk_sources
+from trainmatrix.base.secrets import mask_urls
 from trainmatrix.planning.plan import Build
 from trainmatrix.runtimes.interface import Environment, Origin
 from trainmatrix.stacks.exports import ARCHIVE, MANIFEST, WHEELS, Entry, Manifest, key_of
 from trainmatrix.stacks.indexes import Index, find_network
-from trainmatrix.stacks.needs import Needs, Progress, RuntimeOptions
+from trainmatrix.stacks.needs import Needs, Overrides, Progress, RuntimeOptions
 from trainmatrix.stacks.overrides import by_version
 from trainmatrix.stacks.packages import Recipe
 from trainmatrix.stacks.targets import Target
@@ -62,11 +65,11 @@ def _entry(name: str, environment: Environment, folder: Path, tools: Tools) -> E
         shutil.copytree(origin.additions, folder / additions, dirs_exist_ok=True)
     return Entry(
         build=name,
-        overrides=environment.overrides,
+        overrides=_masked(environment.overrides),
         python=origin.target.python,
         machine=origin.target.markers["platform_machine"],
         lock=lock,
-        image=origin.image,
+        image=_saved_as(origin),
         image_id=origin.image_id,
         # A user's image may have secrets among its others.
         variables={name: value for name, value in origin.variables.items() if name.startswith(_TOLD_VARIABLES)},
@@ -74,14 +77,36 @@ def _entry(name: str, environment: Environment, folder: Path, tools: Tools) -> E
     )
 
 
+def _masked(overrides: Overrides) -> Overrides:
+    packages = {name: mask_urls(text) for name, text in overrides.packages.items()}
+    displaced, notes = (tuple(map(mask_urls, texts)) for texts in (overrides.displaced, overrides.notes))
+    return replace(overrides, packages=packages, displaced=displaced, notes=notes)
+
+
+def _saved_as(origin: Origin) -> str | None:
+    """On the other machine, a user's own tag may name another image, which must neither run nor lose that name."""
+    return f"trainmatrix/exported:{digest(origin.image_id)}" if origin.image and not origin.recipe else origin.image
+
+
 def _save_images(origins: Sequence[Origin], folder: Path, tools: Tools, progress: Progress) -> None:
     """Into one archive, which holds the layers that they share once."""
-    if store := next((origin.store for origin in origins if origin.store), None):
-        progress("saving the images")
-        command = [*store.command, "save", *(["--multi-image-archive"] if store.podman else [])]
-        images = dict.fromkeys(origin.image for origin in origins if origin.image)
-        tools.run("saving the images", [*command, "--output", folder / ARCHIVE, *images], env=store.environ)
-        (folder / ARCHIVE).chmod(0o644)
+    if not (store := next((origin.store for origin in origins if origin.store), None)):
+        return
+    progress("saving the images")
+    images = {str(_saved_as(origin)): origin for origin in origins if origin.image}
+
+    def engine(*arguments: str | Path) -> None:
+        tools.run("saving the images", [*store.command, *arguments], env=store.environ)
+
+    with ExitStack() as lent:
+        for name, origin in images.items():
+            if not store.inspect(name):
+                engine("tag", origin.image_id, name)
+                # Removing its only name would remove an image that the user knows by its id.
+                if len((store.inspect(name) or {}).get("RepoTags") or ()) > 1:
+                    lent.callback(engine, "rmi", name)
+        engine("save", *(["--multi-image-archive"] if store.podman else []), "--output", folder / ARCHIVE, *images)
+    (folder / ARCHIVE).chmod(0o644)
 
 
 def _wheels(recipe: Recipe, target: Target, folder: Path, tools: Tools) -> list[str]:

@@ -69,7 +69,7 @@ class Reproducer:
             with new_folder(out) as folder:
                 _copy(resources.KIT, _sources(resources.KIT), folder / "kit" / resources.KIT.name)
                 files, left_out = _suite_files(build.suite, [folder, self.settings.results])
-                _copy(build.suite.workdir, files, folder / "suite")
+                _copy(build.suite.workdir, files, folder / "suite", masker)
                 shutil.copyfile(resources.REPRO / "repro.py", folder / "repro.py")
                 texts = {
                     "requirements.txt": "\n".join([*self._pins(Needs.of(build), folder), ""]),
@@ -119,6 +119,7 @@ class Reproducer:
             "imported": {name: self.stack.packages[name] for name in self.stack.imported},
             "env": env,
             "secrets": sorted({*secrets, *more}),
+            "verdict": build.suite.verdict,
             "start": start_request(build, self.settings, Overrides(), max(planned.timeout, 120)),
             "run": run,
         }
@@ -188,7 +189,7 @@ def _sources(root: Path, others: Sequence[Path] = ()) -> list[Path]:
 def _suite_files(suite: Suite, others: Sequence[Path]) -> tuple[list[Path], list[str]]:
     """Those to copy, and the names of those that are too large. Of a script's folder, only what it names."""
     root = suite.workdir
-    files = _sources(root, others)
+    files = [file for file in _sources(root, others) if file.name not in ("suite.toml", "trainmatrix.toml")]
     if suite.script:
         named = [Path(os.path.abspath(root / word.rpartition("=")[2])) for word in suite.script]
         named = [path for path in named if path != root and path.is_relative_to(root)]
@@ -197,8 +198,9 @@ def _suite_files(suite: Suite, others: Sequence[Path]) -> tuple[list[Path], list
     return [file for file in files if file not in large], [f"suite/{file.relative_to(root)}" for file in large]
 
 
-def _copy(root: Path, files: Sequence[Path], into: Path) -> None:
+def _copy(root: Path, files: Sequence[Path], into: Path, masker: Masker | None = None) -> None:
     into.mkdir(parents=True)
     for file in files:
         (copy := into / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, copy)
+        copy.write_bytes(masker.data(file.read_bytes()) if masker else file.read_bytes())
+        shutil.copymode(file, copy)

@@ -20,12 +20,13 @@ from trainmatrix.base.errors import BuildError, NoEngineError
 from trainmatrix.base.files import digest, files_digest
 from trainmatrix.base.resources import IMAGES
 from trainmatrix.base.text import first_line, without_escapes
+from trainmatrix.config.stacks import Stack
+from trainmatrix.runtimes.containers.commands import CommandLauncher
 from trainmatrix.runtimes.containers.engine import connect
 from trainmatrix.runtimes.containers.engines import DockerRuntime, EngineRuntime, PodmanRuntime
 from trainmatrix.runtimes.containers.runtime import ContainerRuntime
 from trainmatrix.runtimes.containers.specs import HOSTS, ContainerImage, ContainerSpec, bind_sources, mount_option
-from trainmatrix.runtimes.interface import Origin, WorkerProcess, run_in_foreground
-from trainmatrix.runtimes.interpreter import LocalWorker
+from trainmatrix.runtimes.interface import Origin
 from trainmatrix.stacks.cache import building, cache_folder, using
 from trainmatrix.stacks.exports import ARCHIVE, Entry, Export
 from trainmatrix.stacks.needs import Needs, Overrides, Progress, RuntimeOptions
@@ -37,27 +38,11 @@ _DRIVER_LIBRARIES = "/.singularity.d/libs"
 _NO_NETWORK = ("--net", "--network=none", "--hostname=trainmatrix")
 
 
-class Apptainer:
+class Apptainer(CommandLauncher):
     def __init__(self) -> None:
         if not shutil.which("apptainer"):
             raise NoEngineError("apptainer is not on the PATH; load its module, or use --runtime venv")
         self._modes: dict[str, tuple[str, ...]] = {}
-
-    @contextmanager
-    def worker(self, spec: ContainerSpec) -> Iterator[WorkerProcess]:
-        with self._prepared(spec) as (command, variables):
-            process = LocalWorker(command, Path("/"), variables)
-            try:
-                yield process
-            finally:
-                process.close()
-
-    def shell(self, spec: ContainerSpec) -> int:
-        with self._prepared(spec) as (command, variables):
-            return run_in_foreground(command, variables, None)
-
-    def close(self) -> None:
-        """It holds nothing open."""
 
     def _mode(self, image: str) -> tuple[str, ...]:
         """Sites differ in whether Apptainer needs a user namespace, and in whether it may make one for the network."""
@@ -67,7 +52,8 @@ class Apptainer:
             tried = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
             )
-            if not tried.returncode:
+            # An image with no shell has no `true` either.
+            if not tried.returncode or '"true": executable file not found' in tried.stderr:
                 return self._modes.setdefault(image, mode)
             errors.append(first_line(without_escapes(tried.stderr), 400))
         if errors:
@@ -130,7 +116,7 @@ class ApptainerRuntime(ContainerRuntime):
         path = Path(name).expanduser().absolute()
         if "://" in name:
             file, _ = self._converted(digest(name), lambda _: name, name, progress)
-        elif not path.exists() and (name.endswith((".sif", ".simg", ".tar")) or name.startswith((".", "/", "~"))):
+        elif not path.exists() and Stack(image=name).image_is_file:
             raise BuildError(f"there is no image at {path}")
         elif not path.exists():
             image, origin = self._maker(f"find {name}, which is no file. For a registry's, write docker://{name}").take(

@@ -52,9 +52,9 @@ def _process_space() -> str:
     return socket.gethostname()
 
 
-def shared_memory(engine: Engine) -> int:
+def shared_memory(memory: int) -> int:
     """A ceiling, not a reservation. Docker's own 64 MB is too little for NCCL, data loaders and Ray."""
-    return max(engine.memory // 2, 1 << 30)
+    return max(memory // 2, 1 << 30)
 
 
 def gpu_requests(engine: Engine, gpus: Sequence[str]) -> list[DeviceRequest]:
@@ -80,7 +80,7 @@ def host_config(engine: Engine, spec: ContainerSpec, mounted: Mapping[str, Path]
             "no-new-privileges",
             *(["label=disable"] if engine.selinux and (spec.gpus or spec.mounts) else []),
         ],
-        shm_size=shared_memory(engine),
+        shm_size=shared_memory(engine.memory),
         mounts=[Mount(target, str(path.resolve()), type="bind", read_only=True) for target, path in mounted.items()],
         device_requests=gpu_requests(engine, spec.gpus) or None,
         # NCCL and offloading pin memory. A rootless engine may not raise the limit.

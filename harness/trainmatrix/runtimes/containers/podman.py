@@ -14,13 +14,12 @@ from typing import Any
 
 from trainmatrix.base.errors import MachineryError, NoEngineError
 from trainmatrix.base.text import first_line
-from trainmatrix.runtimes.containers.launching import OWNER_LABEL, RUN_LABEL, owner
+from trainmatrix.runtimes.containers.commands import CommandLauncher
+from trainmatrix.runtimes.containers.launching import OWNER_LABEL, RUN_LABEL, owner, shared_memory
 from trainmatrix.runtimes.containers.specs import CDI_KIND, HOSTNAME, HOSTS, ContainerSpec, bind_sources, mount_option
-from trainmatrix.runtimes.interface import WorkerProcess, run_in_foreground
-from trainmatrix.runtimes.interpreter import LocalWorker
 
 
-class Podman:
+class Podman(CommandLauncher):
     """Both a store of images and a launcher."""
 
     command, podman, context = ("podman",), True, ""
@@ -38,7 +37,7 @@ class Podman:
         info = json.loads(answer.stdout)
         self.version: str = info["version"]["Version"]
         self.rootless: bool = info["host"]["security"]["rootless"]
-        self._memory: int = info["host"]["memTotal"]
+        self.memory: int = info["host"]["memTotal"]
 
     def call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -69,22 +68,6 @@ class Podman:
         return None if answer.returncode else json.loads(answer.stdout)[0]
 
     @contextmanager
-    def worker(self, spec: ContainerSpec) -> Iterator[WorkerProcess]:
-        with self._prepared(spec) as (command, variables):
-            process = LocalWorker(command, Path("/"), variables)
-            try:
-                yield process
-            finally:
-                process.close()
-
-    def shell(self, spec: ContainerSpec) -> int:
-        with self._prepared(spec) as (command, variables):
-            return run_in_foreground(command, variables, None)
-
-    def close(self) -> None:
-        """It holds nothing open."""
-
-    @contextmanager
     def _prepared(self, spec: ContainerSpec) -> Iterator[tuple[list[str], dict[str, str]]]:
         name = f"trainmatrix-{uuid.uuid4().hex}"
         with tempfile.TemporaryDirectory(prefix="trainmatrix-") as scratch:
@@ -109,7 +92,7 @@ class Podman:
             # Under SELinux a container could read a mount only if the user's files were labelled anew.
             *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable"),
             *(["--cap-add=DAC_OVERRIDE"] if spec.mounts else []),
-            *(f"--shm-size={max(self._memory // 2, 1 << 30)}", "--pids-limit=-1", *self.limits),
+            *(f"--shm-size={shared_memory(self.memory)}", "--pids-limit=-1", *self.limits),
             *(f"--label={RUN_LABEL}={spec.run}", f"--label={OWNER_LABEL}={owner()}"),
             *(mount_option(target, source) for target, source in binds.items()),
             *(f"--device={CDI_KIND}={gpu}" for gpu in spec.gpus),

@@ -26,7 +26,7 @@ from trainmatrix.stacks.tools import Tools
 
 _KIT_PARENT, _ADDITIONS = "/opt/kit", "/opt/kit-additions"
 # How the engines say that an image lacks the program to start.
-_ABSENT = re.compile(r"not found|no such file", re.IGNORECASE)
+_ABSENT = r"(?i)[\s\"`']{}[\s\"`':].*(not found|no such file)"
 _SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
 
 
@@ -152,6 +152,8 @@ class ContainerRuntime(ABC):
             raise BuildError(f"a package of {needs.suite} {why}; {remedy(hardware, contained=True)}")
 
     def _as_it_is(self, needs: Needs, name: str, progress: Progress) -> Environment:
+        if self._export and "://" in name:
+            raise BuildError(f"--from asks no registry, and {name} is in one. Make a SIF of it, and give that")
         if self._export and not needs.stack.image_is_file:
             image, origin = self._exported(self._export, self._export.entry(needs), progress), Origin()
         else:
@@ -195,7 +197,7 @@ class ContainerRuntime(ABC):
         with self._launcher.worker(spec) as process:
             found = pythons.answers(process.lines(), f"the image {image.tag}")
             ending, log = process.ending(), process.log().strip()
-        if not found and ending.code and not _ABSENT.search(log):
+        if not found and ending.code and not re.search(_ABSENT.format(re.escape(command[0])), log):
             raise BuildError(
                 "\n  ".join([f"the image {image.tag} does not start: it {ending}", *log.splitlines()[-3:]])
             )

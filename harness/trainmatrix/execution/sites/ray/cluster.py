@@ -71,7 +71,10 @@ class Cluster:
             if isinstance(answer, TrainmatrixError):
                 raise (UsageError if isinstance(answer, UsageError) else MachineryError)(f"node {name}: {answer}")
         names = set(answers.values())
-        return names.pop().partition("+")[0] if len(names) == 1 else "venv"
+        if len(names) == 1:
+            return str(names.pop().partition("+")[0])
+        # An image is the same under any engine.
+        return "auto" if any(stack.image for stack in settings.stacks) else "venv"
 
 
 @contextlib.contextmanager

@@ -6,11 +6,13 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import ray
 
 from trainmatrix.base.errors import BuildError, MachineryError
 from trainmatrix.config.settings import Settings
+from trainmatrix.config.stacks import absolute_paths
 from trainmatrix.execution.executor import (
     Assignment,
     Lost,
@@ -43,7 +45,10 @@ class _Placed:
 
 @contextlib.contextmanager
 def open_cluster_executor(cluster: Cluster, settings: Settings, plan: Plan, run: str) -> Iterator["ClusterExecutor"]:
+    settings = settings.absolute()
     settings = settings.replace(runtime=cluster.runtime(settings, run))
+    stacks = {name: replace(one.stack, **absolute_paths(one.stack, Path.cwd())) for name, one in plan.builds.items()}
+    plan = replace(plan, builds={name: replace(one, stack=stacks[name]) for name, one in plan.builds.items()})
     try:
         yield ClusterExecutor(cluster, settings, plan, run)
     finally:
