@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from support.engines import refusing_port
+from support.engines import derived_image, refusing_port
 from support.packages import write_wheel
 from support.runs import CONTAINER_RUNTIMES, Project, in_podman, matrix
 from trainmatrix.base.errors import BuildError
+from trainmatrix.base.files import digest
 from trainmatrix.stacks.pythons import Python, choose
 
 FRAMEWORK = 'frameworks = ["core"]\n'
@@ -26,7 +27,8 @@ COPY *.whl /
 USER me
 RUN python3 -m venv --without-pip /home/me/venv && chmod 700 /home/me \\
     && python3 -m zipfile -e /core-1.0-py3-none-any.whl $(echo /home/me/venv/lib/*/site-packages)
-ENV PYTHONPATH=/of/the/image
+WORKDIR /opt
+ENV PYTHONPATH=vendor PYTEST_ADDOPTS="-k nothing"
 ENTRYPOINT ["/home/me/venv/bin/python", "train.py"]
 """
 
@@ -51,7 +53,7 @@ def project(tmp_path):
 
 @pytest.fixture(scope="module")
 def image(engine, tmp_path_factory):
-    folder, name = tmp_path_factory.mktemp("image"), "trainmatrix-test/own:1"
+    folder, name = tmp_path_factory.mktemp("image"), f"trainmatrix-test/own:{digest(IMAGE)}"
     os.utime(write_wheel(folder, "core", "1.0"), (0, 0))
     (folder / "Dockerfile").write_text(IMAGE.format(base=os.environ.get("TRAINMATRIX_BASE_IMAGE", "debian:12")))
     if not engine.inspect(name):
@@ -118,6 +120,25 @@ def test_stacks_stand_side_by_side_and_a_bad_one_stops_no_other(project, tmp_pat
     assert "Did you mean prod" in project.run("--stack", "prud").stdout
 
 
+def test_no_other_environments_code_passes_for_the_stacks(project, tmp_path):
+    own = environment(tmp_path / "own", write_wheel(tmp_path, "core", "2.0"))
+    (own / "bin/snake").symlink_to((own / "bin/python").resolve())
+    for name in own.glob("bin/python*"):
+        name.unlink()
+    (other := tmp_path / "other/torchrun").parent.mkdir()
+    other.write_text(f"#!{sys.executable}\n")
+    other.chmod(0o755)
+    project.env["PATH"] = f"{other.parent}:{Path(sys.executable).parent}:{project.env['PATH']}"
+    (project.folder / "suites/mine/core.py").write_text("VALUE = '1.0'")
+    for name, command in {"named": ["python", "-c", "import core"], "other": ["torchrun"]}.items():
+        project.suite(name, f'command = {json.dumps(command)}\nverdict = "exit-code"\n' + matrix("plain"), None)
+    done = project.run("--python", str(own / "bin/snake"))
+    assert [*project.outcomes().values()] == ["passed", "passed", "crashed"], done.stdout
+    assert "and not on this stack's" in done.stdout
+    assert "suites/mine/core.py, so they say nothing about the installed core" in done.stdout
+    assert "core" not in project.record()["stack"]["suites"]["mine"]["imported"]
+
+
 def test_a_suite_has_stacks_of_its_own(project, tmp_path):
     for version in ("1.0", "2.0"):
         write_wheel(project.folder / "suites/own", "core", version)
@@ -168,6 +189,9 @@ def test_two_pythons_off_the_path_are_not_chosen_between():
 
     assert choose([python("/usr", "torch"), python("/a", "torch")], ["torch"]).prefix == "/usr"
     assert choose([python("/usr"), python("/a", "torch")], ["torch"]).prefix == "/a"
+    conda = [python("/usr"), python("/c"), python("/c/envs/train")]
+    assert choose(conda, ["torch"], ["/c/bin/conda", "run", "-n", "train"]).prefix == "/c/envs/train"
+    assert choose(conda, ["torch"], ["/usr/bin/tini", "--", "/c/bin/python", "train.py"]).prefix == "/c"
     with pytest.raises(BuildError, match="/a/bin/python and /b/bin/python"):
         choose([python("/a", "torch"), python("/b", "torch")], ["torch"])
 
@@ -207,7 +231,7 @@ def test_options_that_contradict_are_bad_usage(project, options, words):
 @pytest.mark.parametrize("runtime", CONTAINER_RUNTIMES)
 def test_an_image_is_used_and_left_as_it_is(engine, image, tmp_path, runtime):
     before = engine.inspect(image)["Id"]
-    inside = "import os\ndef test_variables(): assert os.environ['PYTHONPATH'].endswith(':/of/the/image')\n"
+    inside = "import os\ndef test_variables(): assert os.environ['PYTHONPATH'].endswith('/vendor')\n"
     with Project(tmp_path, runtime) as project:
         if runtime == "podman":
             in_podman(image)
@@ -219,9 +243,24 @@ def test_an_image_is_used_and_left_as_it_is(engine, image, tmp_path, runtime):
         stack = project.record()["stack"]["suites"]["mine"]
         assert (stack["environment"], stack["image_digest"]) == (image, before)
         assert stack["packages"] == {"core": "1.0", **stack["added"]}
-        assert "entrypoint of trainmatrix-test/own:1 was not run" in done.stdout
+        assert f"entrypoint of {image} was not run" in done.stdout
+        assert "The image's PYTEST_ADDOPTS does not reach" in done.stdout
+        assert stack["interpreter"] == "/home/me/venv/bin/python"
         assert project.leftovers() == []
     assert engine.inspect(image)["Id"] == before
+
+
+@pytest.mark.docker
+def test_two_builds_of_an_image_are_two_stacks_although_their_packages_agree(engine, image, project):
+    project.suite("mine", FRAMEWORK + matrix("a", "b"))
+    for number in (1, 2):
+        with derived_image(engine, image, BUILD=str(number)) as rebuilt:
+            options = ["mine", "--image", rebuilt, "--python", "/home/me/venv"]
+            assert project.run(*options, "--shard", f"{number}/2", "--results", f"shard-{number}").returncode == 0
+            project.run(*options, "--results", f"whole-{number}")
+    done = project.command("merge", "shard-1/latest", "shard-2/latest", "--out", "shards")
+    assert (done.returncode, "differ in the image of mine" in done.stdout) == (3, True), done.stdout
+    assert "4 cells: 4 passed" in project.command("merge", "whole-1/latest", "whole-2/latest", "--out", "both").stdout
 
 
 @pytest.mark.docker

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.packages import write_wheel
+from support.packages import write_project, write_wheel
 from support.runs import Project, matrix
 
 TESTS = """
@@ -61,6 +61,21 @@ def test_the_folder_shows_the_failure_in_a_fresh_environment_and_passes_on_the_f
     assert "core is 1.0 here, and was 2.0" in shown.stdout
     (out / "suite/test_it.py").write_text("import pytest\ndef test_sum(): pytest.skip()")
     assert fresh("python", "repro.py").returncode == 2
+
+
+def test_a_checkouts_other_files_and_mounted_data_stay_behind(project):
+    library = write_project(project.folder / "lib", "core", "2.0")
+    for name in (".env", "data/people.csv", "id_rsa", "secrets.yaml"):
+        (library / name).parent.mkdir(exist_ok=True)
+        (library / name).write_text("private")
+    (library / "test_lib.py").write_text("import core\ndef test_it(): assert False")
+    project.suite("own", 'requirements = "../../lib"\ntests = "../../lib/test_lib.py"\n' + matrix("plain"), None)
+    done = project.command("repro", "own", "--mount", "lib/data", *project.arguments())
+    assert done.returncode == 0, done.stdout
+    out = project.folder / "repro"
+    assert [path for path in out.rglob("*") if path.is_file() and path.read_bytes() == b"private"] == []
+    (wheel,) = (line for line in (out / "requirements.txt").read_text().splitlines() if "core" in line)
+    assert wheel.endswith(".whl") and (out / wheel).is_file() and (out / "suite/test_lib.py").is_file()
 
 
 @pytest.mark.parametrize(("inside", "code"), [("<failure/>", 1), ("<skipped/>", 2), ("", 0)])

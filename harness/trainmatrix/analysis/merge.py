@@ -196,6 +196,8 @@ def _conditions(record: Record) -> dict[str, list[str]]:
     for name, suite in record.stack.suites.items():
         if suite.sources:
             found[f"the test sources of {name}"] = [suite.sources]
+        if suite.own_image:
+            found[f"the image of {name}"] = [suite.own_image]
         # A shard that ran none of the suite's cells never saw its packages.
         if suite.packages:
             found[f"the packages of {name}"] = [f"{package}=={version}" for package, version in suite.packages.items()]

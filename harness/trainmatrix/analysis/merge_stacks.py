@@ -44,29 +44,40 @@ def _same_stack(one: Record, other: Record) -> bool:
     ]
     # A shard that ran none of a suite's cells never saw its packages.
     seen = [(ours, theirs) for ours, theirs in pairs if ours.python and theirs.python]
-    same = all((ours.python, ours.packages) == (theirs.python, theirs.packages) for ours, theirs in seen)
+    same = all(
+        (ours.python, ours.packages, ours.own_image) == (theirs.python, theirs.packages, theirs.own_image)
+        for ours, theirs in seen
+    )
     same &= len(seen) == len(pairs) or bool(one.shard and other.shard) or one.own_stack == other.own_stack
-    # Shards are spread over machines, whose drivers and paths may differ.
-    placed_alike = bool(one.shard and other.shard) or _place(one) == _place(other)
+    # Shards are spread over machines, whose drivers may differ.
+    placed_alike = bool(one.shard and other.shard) or _drivers(one) == _drivers(other)
     return same and placed_alike and (one.overrides, one.env) == (other.overrides, other.env)
 
 
-def _place(record: Record) -> object:
-    return record.own_stack.get("image"), {machine.driver for machine in record.stack.machines}
+def _drivers(record: Record) -> object:
+    return {machine.driver for machine in record.stack.machines}
 
 
 def _labels(records: Sequence[Record]) -> list[str]:
-    """Named after the first fact that tells them all apart: a package that --with names, a framework, or any other."""
+    """Named after the first fact that tells them all apart: a package of --with, a framework, or what was used."""
     asked = " ".join(text for record in records for text in record.overrides).lower()
     frameworks = {"torch", *(name.partition("+")[0] for record in records for name in record.stack.suites)}
+    imported = {name for record in records for stack in record.stack.suites.values() for name in stack.imported}
     moved = [differences(records[0], record) for record in records[1:]]
     facts = [
         each
         for found in moved
         for each in found
-        if each.package or each.what.startswith(("--env", "--image", "--requirements", "Python", "driver"))
+        if each.package or each.what.startswith(("--env", "--image", "--requirements", "--python", "Python", "driver"))
     ]
-    for fact in sorted(facts, key=lambda each: (each.what not in asked, each.what not in frameworks)):
+    for fact in sorted(
+        facts,
+        key=lambda each: (
+            each.what not in asked,
+            each.what not in frameworks,
+            each.package and each.what not in imported,
+        ),
+    ):
         later = [next((each.after for each in found if each.what == fact.what), fact.before) for found in moved]
         labels = [
             f"{fact.what.removeprefix('--env ').lstrip('-')}-{value or 'absent'}" for value in (fact.before, *later)

@@ -33,6 +33,7 @@ def facts(record: Record) -> Facts:
     for name, suite in record.stack.suites.items():
         found |= {
             (name, "Python"): suite.python,
+            (name, "interpreter"): suite.interpreter or "",
             (name, "CUDA"): suite.cuda or "",
             (name, "NCCL"): suite.nccl or "",
             (name, "environment"): suite.environment,

@@ -27,4 +27,9 @@ def secret_arguments(words: Sequence[str]) -> dict[str, str]:
     found = (
         (re.fullmatch(r"-+([\w-]*(token|secret|password|key))", flag, re.I), value) for flag, value in pairwise(flat)
     )
-    return {flag[1]: value for flag, value in found if flag and len(value) >= 12 and not value.startswith("-")}
+    # A short token or key may be a tokenizer's or a dataset's.
+    return {
+        flag[1]: value
+        for flag, value in found
+        if flag and not value.startswith("-") and (len(value) >= 12 or flag[2].lower() in ("secret", "password"))
+    }

@@ -78,8 +78,9 @@ def _require_fit(stack: Stack, runtime: str) -> None:
     elif stack.requirements or stack.python:
         fitting = ["venv", *CONTAINERS]
     elif stack.overrides and runtime == "current":
+        what = f"The stack {stack.name}" if stack.name else "--with"
         raise UsageError(
-            "--with cannot be used with --runtime current, which installs nothing; "
+            f"{what} cannot be used with --runtime current, which installs nothing; "
             "install the package yourself, or use --runtime venv or docker"
         )
     else:

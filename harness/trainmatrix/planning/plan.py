@@ -134,7 +134,11 @@ def _builds(settings: Settings, suites: Sequence[Suite]) -> list[Build]:
     known = list(dict.fromkeys(build.stack.name for build in builds if build.stack.name))
     for name in settings.stack_names:
         if name.lower() not in map(str.lower, known):
-            advice = suggest(name, known) if known else "This run has no [stack.NAME] tables, and no --versions."
+            advice = (
+                suggest(name, known)
+                if known
+                else "There is no [stack.NAME] table, or --image, --python or --requirements replaced them."
+            )
             raise UsageError(f"--stack names {name!r}, which is no stack. {advice}")
     return [build for build in builds if settings.selects(build.stack)]
 

@@ -4,6 +4,7 @@ Exits with 1 if the check fails, with 0 if it passes, and with 2 if it did not r
 """
 
 import base64
+import importlib.util
 import json
 import os
 import subprocess
@@ -68,6 +69,9 @@ def show_cases(junit: bytes) -> Iterator[str]:
 
 def main() -> int:
     settings = json.loads((HERE / "settings.json").read_text("utf-8"))
+    if missing := [name for name in ("pytest", "numpy") if not importlib.util.find_spec(name)]:
+        print(f"NOT RUN: this Python lacks {' and '.join(missing)}. Run: pip install -r requirements.txt")
+        return 2
     outcomes, logs, done = set(), [], None
     for message in messages(settings):
         if message["kind"] == "ready":

@@ -184,6 +184,7 @@ class SuiteStack(BaseModel):
         "or the user's own image or interpreter.",
     )
     image_digest: str | None = None
+    interpreter: str | None = Field(default=None, description="The Python that was taken in an image of the user's.")
     python: str = ""
     cuda: str | None = None
     nccl: str | None = None
@@ -193,6 +194,11 @@ class SuiteStack(BaseModel):
     )
     imported: list[str] = Field(default=[], description="Those of `packages` that a rank was seen to import.")
     sources: str = Field(default="", description="A hash of the suite's files and the kit's.")
+
+    @property
+    def own_image(self) -> str | None:
+        """The id of a user's image. Ours get another id on each machine that builds them."""
+        return self.image_digest if self.interpreter else None
 
 
 class StackRecord(BaseModel):

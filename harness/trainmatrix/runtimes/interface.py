@@ -94,6 +94,8 @@ class Origin:
     recipe: "Recipe | None" = None
     target: "Target | None" = None
     additions: Path | None = None
+    # Inside an image of the user's.
+    interpreter: str | None = None
     # An image that an engine keeps.
     store: Store | None = None
     image: str | None = None

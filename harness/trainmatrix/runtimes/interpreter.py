@@ -44,16 +44,16 @@ _CHANGES_VERDICTS = (
 )
 
 
-def inheritable(environ: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
+def inheritable(environ: Mapping[str, str], whose: str = "The host's") -> tuple[dict[str, str], tuple[str, ...]]:
     """The host's variables that workers get, and a note for each that is set and could change a verdict."""
     inherited, notes = dict(environ), []
     for name in filter(environ.get, _CHANGES_VERDICTS):
         # Without these filters, a check would pass here that fails under plain pytest in the same shell.
         if name == "PYTHONWARNINGS" and _makes_errors(environ[name]):
-            notes.append(f"The host's {name}={environ[name]} reaches the cells, and turns warnings into errors.")
+            notes.append(f"{whose} {name}={environ[name]} reaches the cells, and turns warnings into errors.")
         else:
             del inherited[name]
-            notes.append(f"The host's {name} does not reach the cells.")
+            notes.append(f"{whose} {name} does not reach the cells.")
     return inherited, tuple(notes)
 
 

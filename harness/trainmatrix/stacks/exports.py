@@ -32,6 +32,7 @@ class Entry(BaseModel):
     image: str | None = None
     image_id: str = ""
     variables: dict[str, str] = {}
+    interpreter: str | None = None
     additions: str | None = None
 
 
@@ -58,7 +59,9 @@ def key_of(needs: Needs, options: RuntimeOptions) -> str:
     stack = needs.stack
     image = Path(stack.image).name if stack.image and stack.image_is_file else stack.image
     python = f"the interpreter of {stack.name}" if stack.interpreter else stack.python
-    return digest(*(each or "" for each in (needs.suite, needs.image, image, python, options.cuda)), *lines())
+    # On a user's stack, the frameworks decide which Python is taken and what is added.
+    suite = " ".join(needs.frameworks) if stack.brings_packages else needs.image
+    return digest(*(each or "" for each in (suite, image, python, options.cuda)), *lines())
 
 
 @dataclass(frozen=True)

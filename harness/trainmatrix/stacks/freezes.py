@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class Freeze:
 
 
 def read_freeze(path: Path) -> Freeze:
-    """Relative paths start at the folder of the file that names them. Any fault is a BuildError."""
+    """Paths start at their file's folder, and a package's first here, as for pip. Any fault is a BuildError."""
     freeze = Freeze(path=path)
     try:
         _read(freeze, path, (), constrains=False)
@@ -135,6 +136,9 @@ def _take_option(freeze: Freeze, option: str, value: str, folder: Path) -> None:
 
 def _take_requirement(freeze: Freeze, line: str, folder: Path) -> None:
     text = _HASH.sub("", line).strip()
+    with suppress(UsageError):
+        parse_requirement(text, Path.cwd())
+        folder = Path.cwd()
     try:
         freeze.entries.append((text, parse_requirement(text, folder)))
     except UsageError as error:

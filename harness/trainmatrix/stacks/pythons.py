@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ _PROGRAM = f"""
 import json, os, platform, re, sys
 sys.path = [each for each in sys.path if each]
 packages, modules = dict(), []
+variables = dict((name, value) for name, value in os.environ.items() if re.match("PATH$|PYTHON|PYTEST_|PY_", name))
+if variables.get("PYTHONPATH"):
+    variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, variables["PYTHONPATH"].split(os.pathsep)))
 if sys.version_info >= (3, 8):
     import importlib.metadata, importlib.util
     for each in importlib.metadata.distributions():
@@ -28,7 +32,7 @@ if sys.version_info >= (3, 8):
 print("\\n{_MARK}" + json.dumps(dict(
     path=sys.executable, prefix=sys.prefix, version=".".join(map(str, sys.version_info[:3])),
     machine=platform.machine(), glibc=platform.libc_ver()[1], packages=packages, modules=modules,
-    variables=dict((name, os.environ[name]) for name in ("PATH", "PYTHONPATH") if name in os.environ),
+    variables=variables,
 )))
 """
 # Where images keep a Python that only their entrypoint, or a login shell, puts on the PATH.
@@ -84,10 +88,20 @@ def answers(output: Iterable[bytes], where: str) -> list[Python]:
     return list(found.values())
 
 
-def choose(found: Sequence[Python], frameworks: Sequence[str]) -> Python:
-    """The Python of an image that has most of the frameworks. That of the PATH wins a tie, and others must not tie."""
-    most = max(len(python.modules) for python in found)
+def choose(found: Sequence[Python], frameworks: Sequence[str], start: Sequence[str] = ()) -> Python:
+    """The Python of an image that has most of the frameworks. `start` is its entrypoint and its command.
+
+    Of several, it is the one that `start` names, by its folder or as conda does, or else that of the PATH.
+    """
+    most, text = max(len(python.modules) for python in found), " ".join(start)
     best = [python for python in found if len(python.modules) == most]
+    # A base environment may only be what starts another.
+    for python in sorted(best, key=lambda python: -len(python.prefix)):
+        name = re.escape(os.path.basename(python.prefix))
+        if re.search(
+            rf"{re.escape(python.prefix)}/bin/(?!(ba)?sh|conda|tini|env)|(-n|--name|activate)[ =]{name}(?![\w.-])", text
+        ):
+            return python
     on_path = os.path.dirname(best[0].path) in best[0].variables.get("PATH", "").split(":")
     if most and not on_path and len(best) > 1:
         raise BuildError(

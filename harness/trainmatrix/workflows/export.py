@@ -73,6 +73,7 @@ def _entry(name: str, environment: Environment, folder: Path, tools: Tools) -> E
         image_id=origin.image_id,
         # A user's image may have secrets among its others.
         variables={name: value for name, value in origin.variables.items() if name.startswith(_TOLD_VARIABLES)},
+        interpreter=origin.interpreter,
         additions=additions,
     )
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from jinja2 import StrictUndefined
 
 from trainmatrix.base import resources
 from trainmatrix.base.errors import MachineryError
-from trainmatrix.base.files import new_folder, walk_sources
+from trainmatrix.base.files import digest, new_folder, walk_sources
 from trainmatrix.base.secrets import Masker, mask_urls
 from trainmatrix.base.text import first_line, first_lines, plural, some
 from trainmatrix.config.settings import Settings
@@ -26,12 +27,14 @@ from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, CellResult,
 from trainmatrix.runtimes.interface import Environment
 from trainmatrix.stacks.frozen import torch_indexes
 from trainmatrix.stacks.needs import Needs, Overrides
-from trainmatrix.stacks.packages import Packages
+from trainmatrix.stacks.overrides import line_of
+from trainmatrix.stacks.packages import Packages, Recipe, sources_of
 from trainmatrix.stacks.sources import Source
 from trainmatrix.stacks.tools import Tools
 from trainmatrix_kit.wire.protocol import JOBS
 
 _LARGEST_FILE = 10 * 2**20
+_PRIVATE = re.compile(r"^id_\w+$|\.(pem|key|p12|env)$|(secret|credential|password)(?!.*\.py$)", re.IGNORECASE)
 # The settings of a job that the cell's name does not give, and that most bugs turn on.
 _TOLD = ("devices", "steps", "batch_size", "accumulation", "optimizer", "clip", "save_to", "resume_from", "traits")
 
@@ -68,7 +71,7 @@ class Reproducer:
         try:
             with new_folder(out) as folder:
                 _copy(resources.KIT, _sources(resources.KIT), folder / "kit" / resources.KIT.name)
-                files, left_out = _suite_files(build.suite, [folder, self.settings.results])
+                files, left_out = _suite_files(build.suite, [folder, self.settings.results], self.settings.mounts)
                 _copy(build.suite.workdir, files, folder / "suite", masker)
                 shutil.copyfile(resources.REPRO / "repro.py", folder / "repro.py")
                 texts = {
@@ -82,30 +85,26 @@ class Reproducer:
         except OSError as error:
             raise MachineryError(f"cannot write the reproducer to {out}: {error}") from error
 
-    def _pins(self, needs: Needs, folder: Path) -> Iterator[str]:
-        """Local packages are copied into the folder, at the paths that the lines give."""
-        origin = self.environment.origin
-        indexes = origin.recipe.indexes if origin.recipe else ()
+    def _pins(self, needs: Needs, folder: Path) -> list[str]:
+        origin, packages = self.environment.origin, Packages(Tools())
         if origin.recipe and not self.settings.export:
-            sources = origin.recipe.sources
-            lines = [line.partition(" --hash")[0] for line in origin.recipe.lock if not line.startswith("#")]
+            recipe = origin.recipe
         else:
-            pins = {
-                name: f"{name}=={version}" for name, version in self.stack.packages.items() if name != "trainmatrix"
-            }
+            pins = {name: f"{name}=={version}" for name, version in self.stack.packages.items()}
+            pins.pop("trainmatrix", None)
             given = [*needs.parsed_requirements(), *needs.parsed_overrides()]
-            asked = Packages(Tools()).asked(given, needs, origin.target, lambda _: None) if origin.target else []
-            local = {each.name: each.package for each in asked if each.name in self.stack.added}
-            copied = {name: package for name, package in local.items() if isinstance(package, Source)}
-            sources, lines = (
-                tuple(copied.values()),
-                [*(pins | {name: each.path for name, each in copied.items()}).values()],
+            asked = packages.asked(given, needs, origin.target, lambda _: None) if origin.target else []
+            local = [each for each in asked if isinstance(each.package, Source)]
+            local = [each for each in local if self.settings.export or each.name in self.stack.added]
+            pins |= {each.name: line_of(each.package) for each in local}
+            recipe = Recipe(
+                name="", parent=None, lock=(*pins.values(),), network=packages.network, sources=sources_of(local)
             )
-        for source in sources:
-            source.copy_into(folder)
-        for index in dict.fromkeys([*indexes, *torch_indexes(lines)]):
-            yield f"--extra-index-url {mask_urls(index)}"
-        yield from lines
+        indexes = dict.fromkeys([*recipe.indexes, *torch_indexes(recipe.lock)])
+        return [
+            *(f"--extra-index-url {mask_urls(index)}" for index in indexes),
+            *_with_wheels(recipe, packages.tools, folder),
+        ]
 
     def _settings(self, masker: Masker) -> dict[str, Any]:
         planned = self.plan.cells[0]
@@ -164,13 +163,36 @@ class Reproducer:
             fence="`" * 4,
             python=stack.python,
             launch=by_hand.launch_line(self.plan, self.settings, planned),
-            left_out=some([*left_out, *map(str, self.settings.mounts)], 10),
+            left_out=some([*left_out, *(f"the mounted {path.name or 'folder'}" for path in self.settings.mounts)], 10),
             jobs=[
                 ", ".join(f"`{name}={job[name]}`" for name in _TOLD if job[name] not in ("None", "()"))
                 for job in self._jobs()
             ],
             environment={name: value for name, value in environment.items() if value},
         )
+
+
+def _with_wheels(recipe: Recipe, tools: Tools, folder: Path) -> Iterator[str]:
+    """The lock, with each local package as a file in `folder`. A checkout may hold anything, so it is built."""
+    with recipe.staged() as staged:
+        for line in (line.partition(" --hash")[0] for line in recipe.lock if not line.startswith("#")):
+            source = next(
+                (each for each in recipe.sources if each.path in line or line.endswith(str(Path(each.path).parent))),
+                None,
+            )
+            if not source:
+                yield line
+                continue
+            (into := folder / "sources" / digest(source.path)).mkdir(parents=True, exist_ok=True)
+            if (staged / source.path).is_file():
+                shutil.copy(staged / source.path, into)
+            else:
+                build = ["build", "--quiet", "--wheel", "--no-sources", "--out-dir", str(into), source.path]
+                tools.uv("making a wheel", build, None, recipe.network, staged)
+            (file,) = into.glob("[!.]*")
+            yield (
+                f"--find-links {into.relative_to(folder)}" if line.startswith("-") else f"./{file.relative_to(folder)}"
+            )
 
 
 def _without_secrets(env: Mapping[str, str], masker: Masker) -> tuple[dict[str, str], list[str]]:
@@ -186,16 +208,21 @@ def _sources(root: Path, others: Sequence[Path] = ()) -> list[Path]:
     return [path for path in found if path.is_file() and (not path.name.startswith(".") or "pytest" in path.name)]
 
 
-def _suite_files(suite: Suite, others: Sequence[Path]) -> tuple[list[Path], list[str]]:
-    """Those to copy, and the names of those that are too large. Of a script's folder, only what it names."""
+def _suite_files(suite: Suite, others: Sequence[Path], mounts: Sequence[Path]) -> tuple[list[Path], list[str]]:
+    """Those to copy, and the names of those that stay behind. Of a script's folder, only what it names."""
     root = suite.workdir
-    files = [file for file in _sources(root, others) if file.name not in ("suite.toml", "trainmatrix.toml")]
+    data = [path for path in map(Path.resolve, mounts) if not root.is_relative_to(path)]
+    files = [
+        file
+        for file in _sources(root, [*others, *data])
+        if file not in data and file.name not in ("suite.toml", "trainmatrix.toml")
+    ]
     if suite.script:
         named = [Path(os.path.abspath(root / word.rpartition("=")[2])) for word in suite.script]
         named = [path for path in named if path != root and path.is_relative_to(root)]
         files = [file for file in files if file.suffix == ".py" or any(map(file.is_relative_to, named))]
-    large = [file for file in files if file.stat().st_size > _LARGEST_FILE]
-    return [file for file in files if file not in large], [f"suite/{file.relative_to(root)}" for file in large]
+    behind = [file for file in files if file.stat().st_size > _LARGEST_FILE or _PRIVATE.search(file.name)]
+    return [file for file in files if file not in behind], [f"suite/{file.relative_to(root)}" for file in behind]
 
 
 def _copy(root: Path, files: Sequence[Path], into: Path, masker: Masker | None = None) -> None:

@@ -149,6 +149,7 @@ class RankGroup:
                 self._teardown_errors += [own(message["report"])] if message["report"] else []
                 self._cell.origins |= message["origins"]
                 self._cell.packages.update(message["packages"])
+                self._cell.hidden |= message["hidden"]
                 self._cell.alone.append(message["alone"])
 
     def _collected(self, rank: Rank, names: list[str], deselected: int) -> None:

@@ -18,23 +18,43 @@ _OUTER_MODULE = re.compile(r"^(\w+)(?:\.py|\.[\w.-]*so|(/\w+)?/__init__\.py),", 
 
 
 @cache
-def distribution_of() -> dict[str, str]:
-    """The distribution of each outer module. Of two that have it, it is the one that an import finds first."""
-    owners: dict[str, str] = {}
+def distribution_of() -> dict[str, tuple[str, str]]:
+    """For each outer module, its distribution and the folder that has it. An editable one has no such folder."""
+    owners: dict[str, tuple[str, str]] = {}
     for distribution in importlib.metadata.distributions():
         found = _OUTER_MODULE.findall(distribution.read_text("RECORD") or "")
         modules = [top + below.replace("/", ".") for top, below in found if not top.startswith("__editable__")]
+        folder = os.path.abspath(str(distribution.locate_file("")))
         for name in (distribution.metadata and distribution.metadata.get_all("Name")) or ():
             for module in modules or (distribution.read_text("top_level.txt") or name.replace("-", "_")).split():
-                owners.setdefault(module, re.sub(r"[-_.]+", "-", name).lower())
+                is_there = modules or any(os.path.exists(f"{folder}/{module}{end}") for end in (".py", "/__init__.py"))
+                if module not in _GENERIC_NAMES:
+                    owners.setdefault(module, (re.sub(r"[-_.]+", "-", name).lower(), folder if is_there else ""))
     return owners
 
 
 def distributions() -> list[str]:
     """Those that this process has imported."""
-    return sorted(
-        {name for module, name in distribution_of().items() if module in sys.modules and module not in _GENERIC_NAMES}
-    )
+    return sorted({name for module, (name, _) in distribution_of().items() if module in sys.modules} - hidden().keys())
+
+
+def hidden() -> dict[str, str]:
+    """The installed distributions in whose place this process has imported other code, each with that code's file."""
+    found = {}
+    for module, (name, folder) in distribution_of().items():
+        # A package may put another module under one of its own names.
+        spec = getattr(sys.modules.get(module), "__dict__", {}).get("__spec__")
+        if folder and "." not in module and spec and spec.name == module and spec.has_location:
+            file = Path(os.path.abspath(spec.origin))
+            root = file.parents[file.stem == "__init__"]
+            installed = Path(folder, file.relative_to(root))
+            if any(root == Path(each) for each in map(os.path.abspath, sys.path)) and _differs(installed, file):
+                found[name] = str(file)
+    return found
+
+
+def _differs(installed: Path, other: Path) -> bool:
+    return not installed.is_file() or not _same(installed, other)
 
 
 def absent(modules: Iterable[str]) -> list[str]:

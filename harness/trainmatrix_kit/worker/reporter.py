@@ -229,6 +229,7 @@ class Reporter:
             "report": failure,
             "origins": imported.origins(watched),
             "packages": imported.distributions(),
+            "hidden": imported.hidden(),
             "alone": imported.uses_torch() and not self._formed_group,
         }
         self._channel.send(message)

@@ -27,6 +27,7 @@ class CellState:
     # The watched modules that its ranks imported, each with its file.
     origins: dict[str, str] = field(default_factory=dict)
     packages: set[str] = field(default_factory=set)
+    hidden: dict[str, str] = field(default_factory=dict)
     # For each rank that has finished, whether it imported torch and formed no process group.
     alone: list[bool] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
@@ -73,4 +74,8 @@ class CellState:
         if ran and not self.run.get("script"):
             done["imported"] = self.watched.imported(self.origins)
             done["packages"] = sorted(self.packages)
+            done["notes"] += [
+                f"the tests imported {file}, so they say nothing about the installed {name}"
+                for name, file in self.hidden.items()
+            ]
         return done

@@ -17,6 +17,7 @@ from trainmatrix_kit.worker.group import RankGroup
 from trainmatrix_kit.worker.imported import WatchedPackages, absent
 from trainmatrix_kit.worker.logs import CappedLog
 from trainmatrix_kit.worker.state import CellState
+from trainmatrix_kit.worker.variables import foreign_launcher
 
 _LARGEST_JUNIT = 64 * 1024 * 1024
 
@@ -35,6 +36,9 @@ def supervise(run: Run, server: Channel, home: Path, watched: WatchedPackages, *
     )
     try:
         groups, more = 0, _has_frameworks(cell)
+        if more and run["command"] and (foreign := foreign_launcher(run["command"][0])):
+            cell.crash(foreign)
+            more = False
         while more:
             groups += 1
             more = _run_group(cell, home, suffix=f".{groups}" if groups > 1 else "")

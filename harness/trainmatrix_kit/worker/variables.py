@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
+import shlex
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 from trainmatrix_kit.launcher import LAUNCHER_VARIABLES
 from trainmatrix_kit.wire.names import CellName
-from trainmatrix_kit.wire.protocol import SCRIPT, Run
+from trainmatrix_kit.wire.protocol import SCRIPT, SCRIPT_PYTHON, Run
 
 
 def prepare_worker(home: Path) -> None:
@@ -19,10 +23,43 @@ def prepare_worker(home: Path) -> None:
     loopback = "lo" if Path("/proc/self").is_dir() else "lo0"
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
         os.environ.setdefault(name, loopback)
+    if SCRIPT_PYTHON not in os.environ:
+        _claim_python(home / "bin")
     os.environ["TRAINMATRIX_REFERENCES"] = str(home / "references")
     # Ranks have a folder of their own, so this one holds only what the imports make.
     (home / "t").mkdir()
     os.environ["TMPDIR"] = tempfile.tempdir = str(home / "t")
+
+
+def _claim_python(folder: Path) -> None:
+    """Make `python` start this interpreter. Debian's has no such name, and one further down the PATH would answer."""
+    for name in ("python", "python3"):
+        if not (found := shutil.which(name)) or not _is_this_python(found):
+            folder.mkdir(exist_ok=True)
+            (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+            (folder / name).chmod(0o755)
+    if folder.exists():
+        os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
+def _is_this_python(path: str) -> bool:
+    def identity(python: str) -> Path:
+        """The pythons of all venvs lead to one file, so a venv is known by its folder."""
+        folder = Path(python).parent.parent
+        return (folder if (folder / "pyvenv.cfg").exists() else Path(python)).resolve()
+
+    return identity(path) == identity(sys.executable)
+
+
+def foreign_launcher(program: str) -> str | None:
+    """A message if a command begins with a launcher that this stack lacks, and that another environment has."""
+    if program not in ("torchrun", "accelerate", "deepspeed", "pytest") or not (path := shutil.which(program)):
+        return None
+    with open(path, "rb") as file:
+        python = re.match(r"#!(/.*/python[\d.]*)\s", os.fsdecode(file.readline(4096)))
+    if not python or _is_this_python(python[1]):
+        return None
+    return f"its command's {program} is {path}, which runs on {python[1]} and not on this stack's {sys.executable}"
 
 
 def cell_variables(run: Run, scratch: Path) -> dict[str, str]:

@@ -225,6 +225,7 @@ class LocalExecutor:
         stack = SuiteStack(
             environment=environment.name,
             image_digest=environment.image_digest,
+            interpreter=environment.origin.interpreter,
             python=ready["python"],
             packages=ready["packages"],
             added={name: ready["packages"].get(name, "") for name in environment.overrides.added},

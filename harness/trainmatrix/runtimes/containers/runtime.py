@@ -12,9 +12,11 @@ from pathlib import Path
 
 from trainmatrix.base.errors import BuildError, MachineryError
 from trainmatrix.base.resources import IMAGES, KIT
+from trainmatrix.base.text import some
 from trainmatrix.planning.cuda import cuda_of_lock, image_problem, remedy, wheel_problem
 from trainmatrix.runtimes.containers.specs import BIN, ContainerImage, ContainerSpec, Launcher, library_path
 from trainmatrix.runtimes.interface import WORKER_ARGUMENTS, Environment, Origin, WorkerProcess, worker_variables
+from trainmatrix.runtimes.interpreter import inheritable
 from trainmatrix.stacks import pythons
 from trainmatrix.stacks.additions import Adder
 from trainmatrix.stacks.exports import Entry, Export, open_export
@@ -154,34 +156,47 @@ class ContainerRuntime(ABC):
     def _as_it_is(self, needs: Needs, name: str, progress: Progress) -> Environment:
         if self._export and "://" in name:
             raise BuildError(f"--from asks no registry, and {name} is in one. Make a SIF of it, and give that")
+        named = needs.stack.python
         if self._export and not needs.stack.image_is_file:
-            image, origin = self._exported(self._export, self._export.entry(needs), progress), Origin()
+            entry = self._export.entry(needs)
+            image, origin, named = self._exported(self._export, entry, progress), Origin(), entry.interpreter
         else:
             image, origin = self.take(name, progress)
         if why := image_problem(image.variables, self._options.hardware):
             raise BuildError(f"the image {name} {why}")
-        python = self._python_of(replace(image, tag=name), needs)
+        python, *others = self._pythons_of(replace(image, tag=name), needs.frameworks or ("torch",), named)
         target = container_target(python.identity, python.version, python.machine, python.glibc)
         added = self._adder.beside(python, target, needs, progress)
-        notes = [
-            f"The entrypoint of {name} was not run. Give variables that it sets with --env."
-        ] * image.has_entrypoint
+        kept, dropped = inheritable(python.variables, "The image's")
+        notes = [*added.overrides.notes, *dropped]
+        if others:
+            notes.append(
+                f"Cells ran on {python.path} of {name}. For {some([each.path for each in others])}, give --python."
+            )
+        if image.entrypoint:
+            notes.append(f"The entrypoint of {name} was not run. Give variables that it sets with --env.")
         return replace(
             self._environment(replace(image, tag=name, built=added.built), needs),
-            python=python,
-            overrides=replace(added.overrides, notes=(*added.overrides.notes, *notes)),
-            origin=replace(origin, target=target, additions=added.folder),
+            # A container cannot be told to unset a variable, and these count only when they have a value.
+            python=replace(python, variables={**dict.fromkeys(python.variables, ""), **kept}),
+            overrides=replace(added.overrides, notes=tuple(notes)),
+            origin=replace(origin, target=target, additions=added.folder, interpreter=python.path),
         )
 
-    def _python_of(self, image: ContainerImage, needs: Needs) -> Python:
-        modules, named = needs.frameworks or ("torch",), needs.stack.python
-        # An image with no shell can still have a Python on its PATH.
-        commands = [pythons.search(modules), *(pythons.question(name, modules) for name in ("python3", "python"))]
-        for command in [pythons.question(named, modules)] if named else commands:
+    def _pythons_of(self, image: ContainerImage, modules: Sequence[str], named: str | None) -> list[Python]:
+        """The one to use, and then the others that have packages and might have been meant."""
+        if named:
+            path = named if posixpath.basename(named).startswith("python") else posixpath.join(named, "bin/python")
+            commands = [pythons.question(path, modules)]
+        else:
+            # An image with no shell can still have a Python on its PATH.
+            commands = [pythons.search(modules), *(pythons.question(name, modules) for name in ("python3", "python"))]
+        for command in commands:
             if found := self.ask(image, command):
-                python = pythons.choose(found, modules)
+                python = pythons.choose(found, modules, [*image.entrypoint, *image.command])
                 pythons.require_recent(python.version, f"{python.path} in the image {image.tag}")
-                return python
+                equal = [each for each in found if each is not python and len(each.modules) == len(python.modules)]
+                return [python, *(each for each in equal if each.packages.keys() - {"pip", "setuptools", "wheel"})]
         if named:
             raise BuildError(f"the image {image.tag} has no Python at {named}")
         raise BuildError(

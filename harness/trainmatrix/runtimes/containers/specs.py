@@ -35,15 +35,20 @@ class ContainerImage:
     id: str
     variables: Mapping[str, str]
     built: bool = False
-    has_entrypoint: bool = False
+    entrypoint: Sequence[str] = ()
+    command: Sequence[str] = ()
     # For Apptainer: the SIF or the sandbox.
     file: str = ""
 
     @classmethod
     def of(cls, tag: str, inspected: Mapping[str, Any], *, built: bool = False) -> "ContainerImage":
-        entrypoint = any((inspected.get("Config") or {}).get("Entrypoint") or ())
+        entrypoint, command = (
+            [*filter(None, (inspected.get("Config") or {}).get(key) or ())] for key in ("Entrypoint", "Cmd")
+        )
         named = f"sha256:{inspected['Id'].removeprefix('sha256:')}"
-        return cls(tag=tag, id=named, variables=image_variables(inspected), built=built, has_entrypoint=entrypoint)
+        return cls(
+            tag=tag, id=named, variables=image_variables(inspected), built=built, entrypoint=entrypoint, command=command
+        )
 
 
 def image_variables(image: Mapping[str, Any]) -> dict[str, str]:
