@@ -55,7 +55,7 @@ def rebuilds(scratch: Path) -> bool:
     print(f"an edited test rebuilds {'its image' if edited.built else 'nothing'}", end="; ")
     print(f"an earlier Lightning keeps {'every' if kept else 'NOT EVERY'} layer and adds {added:.1%} to the image")
     if other.built:
-        other.engine.api.remove_image(other.name)
+        engine_of(other).api.remove_image(other.name)
     return kept and added < _OWN_LAYER and not edited.built
 
 
