@@ -266,13 +266,25 @@ def test_two_builds_of_an_image_are_two_stacks_although_their_packages_agree(eng
 @pytest.mark.docker
 def test_an_image_that_is_absent_or_has_no_python_stops_no_other(engine, image, project):
     base = os.environ.get("TRAINMATRIX_BASE_IMAGE", "debian:12")
+    nobody = f"{image}-nobody"
+    subprocess.run(
+        ["docker", "build", "--quiet", "--tag", nobody, "-"], input=f"FROM {image}\nUSER absent".encode(), check=True
+    )
     with refusing_port() as port:
-        images = {"good": image, "absent": f"127.0.0.1:{port}/x", "empty": base, "file": "x.sif", "invalid": "A B"}
+        images = {
+            "good": image,
+            "nobody": nobody,
+            "absent": f"127.0.0.1:{port}/x",
+            "empty": base,
+            "file": "x.sif",
+            "invalid": "A B",
+        }
         tables = "".join(f'[stack.{name}]\nimage = "{given}"\n' for name, given in images.items())
         (project.folder / "trainmatrix.toml").write_text(tables)
         done = project.run()
-    assert ([*project.outcomes().values()], done.returncode) == (["passed", *["not-run"] * 4], 3), done.stdout
-    absent, empty, file, invalid = project.record()["problems"]
+    assert ([*project.outcomes().values()], done.returncode) == (["passed", *["not-run"] * 5], 3), done.stdout
+    unstartable, absent, empty, file, invalid = project.record()["problems"]
+    assert f"the image {nobody} does not start" in unstartable
     assert f"there is no image 127.0.0.1:{port}/x on this machine, and it cannot be pulled" in absent
     assert f"the image {base} has no Python" in empty
     assert "x.sif" in file and "there is no image A B" in invalid

@@ -68,7 +68,10 @@ class EngineRuntime(ContainerRuntime):
     def _ignored_frameworks(self, progress: Progress) -> list[str]:
         if not (base := self._options.base_image):
             return []
-        found = self._remembered(self._builder.pulled(base, progress), pythons.search(()))
+        try:
+            found = self._remembered(self._builder.pulled(base, progress), pythons.search(()))
+        except BuildError:  # A base need not start as it is, since the build makes its own user.
+            return []
         held = {
             f"{name} {each.packages[name]}": None for each in found for name in _FRAMEWORKS if name in each.packages
         }

@@ -209,9 +209,13 @@ class ContainerRuntime(ABC):
         spec = ContainerSpec(
             image=image.file or image.id, command=command, run=self._options.run, folders={}, env={}, foreign=True
         )
-        with self._launcher.worker(spec) as process:
-            found = pythons.answers(process.lines(), f"the image {image.tag}")
-            ending, log = process.ending(), process.log().strip()
+        try:
+            with self._launcher.worker(spec) as process:
+                found = pythons.answers(process.lines(), f"the image {image.tag}")
+                ending, log = process.ending(), process.log().strip()
+        except MachineryError as error:
+            # It may be this image's fault alone, such as a USER that it lacks.
+            raise BuildError(f"the image {image.tag} does not start: {error}") from error
         if not found and ending.code and not re.search(_ABSENT.format(re.escape(command[0])), log):
             raise BuildError(
                 "\n  ".join([f"the image {image.tag} does not start: it {ending}", *log.splitlines()[-3:]])
