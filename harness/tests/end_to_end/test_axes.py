@@ -9,7 +9,6 @@ from lxml import etree
 from support.packages import write_wheel
 from support.runs import Project, matrix
 from trainmatrix.config.settings import Settings
-from trainmatrix.config.stacks import Stack
 from trainmatrix.planning.plan import plan_here
 from trainmatrix.workflows.run import execute
 
@@ -129,11 +128,7 @@ def test_each_stack_has_its_own_build_worker_and_record(tmp_path):
         name: write_wheel(tmp_path / name, "mylib", version) for name, version in [("old", "1.0"), ("new", "2.0")]
     }
 
-    class TwoStacks(Settings):
-        @property
-        def stacks(self):
-            return tuple(Stack(name=name, overrides=(str(path),), env={"WHICH": name}) for name, path in wheels.items())
-
+    stacks = {name: {"with": str(path), "env": {"WHICH": name}} for name, path in wheels.items()}
     tests = """
         import importlib.metadata, os, mylib
         def test_it(cell):
@@ -142,7 +137,7 @@ def test_each_stack_has_its_own_build_worker_and_record(tmp_path):
     """
     with Project(tmp_path, "venv") as project:
         suite = project.suite("s", matrix("a"), tests)
-        settings = TwoStacks(suites=suite, results=project.results, runtime="venv", accelerator="cpu")
+        settings = Settings(stack=stacks, suites=suite, results=project.results, runtime="venv", accelerator="cpu")
         record = execute(settings, plan_here(settings))
     assert {cell.id: cell.outcome for cell in record.cells} == {
         "s/a/fp32/1+stack=old": "passed",

@@ -228,7 +228,7 @@ def test_podman_and_apptainer_are_given_gpus_by_uuid(environment, tmp_path):
     if not shutil.which("podman"):
         pytest.skip("podman is not installed")
     in_podman(environment.name)
-    with Podman().worker(spec) as worker:
+    with Podman().worker(replace(spec, image=environment.name)) as worker:
         assert (list(worker.lines()), worker.ending().code > 0) == ([], True)
         assert "nvidia.com/gpu=GPU-a" in worker.log()
 

@@ -49,6 +49,7 @@ def served(tmp_path_factory):
 @pytest.fixture
 def install(tmp_path, images, served, monkeypatch):
     """The packages of the environment that a file gives, and the account of it."""
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{served[0]}/main")
     monkeypatch.setenv("TRAINMATRIX_TORCH_INDEX", f"{served[0]}/whl")
 

@@ -1,8 +1,8 @@
-"""On CPU ranks, FSDP frees the whole weights when it is asked to move them to the CPU (torch 2.11; not 2.16).
+"""On CPU ranks, FSDP frees the whole weights when it is asked to move them to the CPU (torch 2.8; not 2.16).
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 fsdp_frees_offloaded_weights.py
 
-The move makes no copy of a CPU tensor. `save_state` asks for it and then reads the weights, and rank 0 dies of SIGSEGV.
+The move makes no copy of a CPU tensor. A full state dict asks for it and then reads them, and rank 0 dies of SIGSEGV.
 """
 
 import torch
