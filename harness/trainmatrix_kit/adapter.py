@@ -1,5 +1,6 @@
 """The interface of a suite's `adapter` fixture, and its results. They are numbers and arrays, never a verdict."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -61,6 +62,10 @@ class Evidence:
     backend: str | None = None
     #: The names of the traits that were seen at work, such as a kernel that ran.
     observed: frozenset[str] = frozenset()
+    #: `time.perf_counter()` as each training batch entered the model, from which the time of a step follows.
+    batch_times: Sequence[float] = ()
+    #: The most memory that this process has held on its device, in bytes. 0 if it is not known.
+    peak_memory: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainmatrix_kit.exchange import FileExchange
+from trainmatrix_kit import machine
+from trainmatrix_kit.exchange import SHARED_SCRATCH, FileExchange
 from trainmatrix_kit.launcher import LAUNCHER_VARIABLES
 from trainmatrix_kit.wire.names import CellName
+from trainmatrix_kit.wire.protocol import UNITS, Unit
 
 #: The note in which a check that fails leaves more messages, by label. Each is judged apart against known issues.
 FURTHER_FAILURES = "further"
@@ -57,6 +59,8 @@ class Cell(FileExchange):
             thorough=env.get("TRAINMATRIX_ACCELERATOR") == "cuda" or env.get("TRAINMATRIX_THOROUGH") == "1",
             leading_devices=int(env.get("TRAINMATRIX_LEADING_DEVICES", 0)),
             scratch=Path(env.get("TRAINMATRIX_SCRATCH") or Path(tempfile.gettempdir(), shared)),
+            nodes=name.nodes,
+            shared=Path(env[SHARED_SCRATCH]) if env.get(SHARED_SCRATCH) else None,
         )
 
     def begin_check(self) -> None:
@@ -90,6 +94,16 @@ class Cell(FileExchange):
             raise ValueError(f"the tolerance of {name} must be a number from 0 up, not {tolerance!r}")
         number = float(value) if math.isfinite(value) else None
         self.notes.setdefault("tracked", {})[name] = {"value": number, "tolerance": tolerance}
+
+    def measure(self, name: str, value: float, unit: Unit) -> None:
+        """Keep a time in "s", a bandwidth in "GB/s" or memory in "MiB". Of the ranks' values, the worst counts."""
+        if unit not in UNITS or not 0 < value < math.inf:
+            raise ValueError(f"{name} must be a number above 0 in {', '.join(UNITS)}, not {value!r} {unit}")
+        self.notes.setdefault("speed", {})[name] = {"value": float(value), "unit": unit}
+
+    def hosts(self) -> list[str]:
+        """The machine that each rank finds itself on. Every rank must call this."""
+        return machine.names(self.gather(machine.identity()))
 
     def shim(self, description: str) -> None:
         """Name, in the report, a workaround without which this cell would not run on CPU."""

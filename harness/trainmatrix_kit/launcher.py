@@ -12,16 +12,24 @@ from trainmatrix_kit.ports import reserve_ports
 _INTERPRETER = re.compile(r"(ba|da|k|z)?sh|python[\d.]*|perl|ruby|node")
 _VARIABLE = re.compile(r"\$\$|\$(\w+)|\$\{(\w+)\}")
 
+LOOPBACK = "127.0.0.1"
+#: In a cell that spans nodes, this variable has the address of each, separated by commas.
+ADDRESSES = "TRAINMATRIX_NODE_ADDRESSES"
 
-def rank_variables(rank: int, size: int, port: int) -> dict[str, str]:
-    """What torchrun sets for a rank of a job on one machine."""
+
+def rank_variables(rank: int, size: int, port: int, per_node: int = 0, address: str = LOOPBACK) -> dict[str, str]:
+    """What torchrun sets for a rank. The ranks fill one node after another, and by default all are on one."""
+    per_node = per_node or size
+    node, local = divmod(rank, per_node)
     return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
+        "LOCAL_RANK": str(local),
+        "LOCAL_WORLD_SIZE": str(min(per_node, size - node * per_node)),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(-(-size // per_node)),
         "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": address,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_RUN_ID": f"trainmatrix-{port}",
         "TORCHELASTIC_RESTART_COUNT": "0",
@@ -49,17 +57,22 @@ def expanded(command: Sequence[str], env: Mapping[str, str] = os.environ) -> lis
     return words
 
 
-def launch(devices: int, command: Sequence[str]) -> int:
-    """Returns the exit code of the first rank that fails, and ends the others."""
+def run_ranks(devices: int, command: Sequence[str], env: Mapping[str, str] = os.environ) -> list[int | None]:
+    """Their exit codes, as soon as one has failed or all have ended. Those that still run then are ended."""
     with reserve_ports() as port:
-        envs = [os.environ | rank_variables(rank, devices, port) for rank in range(devices)]
-        ranks = [subprocess.Popen(expanded(command, env), env=env) for env in envs]
+        envs = [{**env, **rank_variables(rank, devices, port)} for rank in range(devices)]
+        ranks = [subprocess.Popen(expanded(command, own), env=own) for own in envs]
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.05)
         for rank in ranks:
             rank.kill()
             rank.wait()
-        return next(filter(None, codes), 0)
+        return codes
+
+
+def launch(devices: int, command: Sequence[str]) -> int:
+    """Returns the exit code of the first rank that fails, and ends the others."""
+    return next(filter(None, run_ranks(devices, command)), 0)
 
 
 if __name__ == "__main__":

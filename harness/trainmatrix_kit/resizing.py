@@ -6,9 +6,8 @@ that asked for the job, so that it gets the suite's fixtures, and trains the job
 
 import os
 import pickle
-import subprocess
+import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from trainmatrix_kit.cell import Cell
-from trainmatrix_kit.exchange import write_atomically
-from trainmatrix_kit.launcher import rank_variables
-from trainmatrix_kit.ports import reserve_ports
+from trainmatrix_kit.exchange import publish
+from trainmatrix_kit.launcher import run_ranks
 
 #: Set in extra ranks only. It names the folder that holds their job and takes their results.
 _FOLDER_VARIABLE = "TRAINMATRIX_RESIZED_JOB"
@@ -31,24 +29,15 @@ class ResizedJob:
     job: Any
 
 
-def extra_rank_variables(rank: int, devices: int, port: int, folder: Path) -> dict[str, str]:
-    own = {_FOLDER_VARIABLE: str(folder), "TRAINMATRIX_SCRATCH": str(folder), "TRAINMATRIX_DEVICES": str(devices)}
-    return rank_variables(rank, devices, port) | own
+def extra_rank_variables(devices: int, folder: Path) -> dict[str, str]:
+    return {_FOLDER_VARIABLE: str(folder), "TRAINMATRIX_SCRATCH": str(folder), "TRAINMATRIX_DEVICES": str(devices)}
 
 
 def _start_as_subprocesses(devices: int, folder: Path) -> list[int]:
     """Used under a plain launcher such as torchrun, where there is no supervisor to fork the extra ranks."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "trainmatrix_kit.plugin", "-p", "no:cacheprovider"]
-    with reserve_ports() as port:
-        ranks = [
-            subprocess.Popen(command, env=os.environ | extra_rank_variables(rank, devices, port, folder))
-            for rank in range(devices)
-        ]
-        while any(rank.poll() is None for rank in ranks) and not any(rank.poll() for rank in ranks):
-            time.sleep(0.05)
-        for rank in ranks:
-            rank.kill()
-        return [rank.wait() for rank in ranks]
+    codes = run_ranks(devices, command, os.environ | extra_rank_variables(devices, folder))
+    return [-signal.SIGKILL if code is None else code for code in codes]
 
 
 #: Starts the extra ranks and returns their exit codes. In a worker, the reporter replaces it to ask the supervisor.
@@ -58,13 +47,13 @@ start_extra_ranks: Callable[[int, Path], list[int]] = _start_as_subprocesses
 def run_on_extra_ranks(cell: Cell, devices: int, resized: ResizedJob) -> list[Any]:
     """Returns the job's result from each extra rank. Every rank of the cell must call this."""
     cell.require_shared_devices()
-    folder = cell.directory("resized")
+    folder = cell.local_directory("resized")
 
     def start_and_collect() -> list[Any]:
-        write_atomically(folder / "job", resized)
+        publish(folder / "job", resized)
         codes = start_extra_ranks(devices, folder)
-        if errors := sorted(folder.glob("error-*"), key=lambda file: file.stat().st_mtime_ns):
-            raise RuntimeError(f"on {devices} of the devices: {errors[0].read_text()}")
+        if errors := sorted(folder.glob("error-*[0-9]"), key=lambda file: file.stat().st_mtime_ns):
+            raise RuntimeError(f"on {devices} of the devices: {pickle.loads(errors[0].read_bytes())}")
         results = [folder / f"result-{rank}" for rank in range(devices)]
         if any(codes) or not all(result.exists() for result in results):
             raise RuntimeError(f"the ranks on {devices} of the devices ended with codes {codes}; see rank 0's log")
@@ -82,8 +71,8 @@ def read_job() -> ResizedJob | None:
 def store_result(cell: Cell, train: Callable[[], object]) -> None:
     """On an extra rank, call `train` and leave its result or its error for the cell's rank 0 to read."""
     try:
-        write_atomically(cell.scratch / f"result-{cell.rank}", train())
+        publish(cell.scratch / f"result-{cell.rank}", train())
     except Exception as error:
-        (cell.scratch / f"error-{cell.rank}").write_text(f"{error!r}\n{traceback.format_exc()}")
+        publish(cell.scratch / f"error-{cell.rank}", f"{error!r}\n{traceback.format_exc()}")
         raise
     cell.barrier()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trainmatrix.analysis.descriptions import Describer
 from trainmatrix.base.text import first_line, plural, some
-from trainmatrix.results.outcomes import BASELINE_CHECK, PASSING, Failure, failures
+from trainmatrix.results.outcomes import BASELINE_CHECK, PASSING, SPEED_CHECK, Failure, failures
 from trainmatrix.results.record import WENT_WRONG, CellResult, Outcome, Record
 from trainmatrix_kit.wire.names import STACK
 
@@ -82,7 +82,7 @@ def _only_stack(group: list[Failure], twins: dict[str, list[CellResult]]) -> str
     """The stack of all these failures, if another stack has passed what failed in each of them."""
 
     def passes(twin: CellResult, failure: Failure) -> bool:
-        if not failure.check or failure.check.name == BASELINE_CHECK:
+        if not failure.check or failure.check.name in (BASELINE_CHECK, SPEED_CHECK):
             return twin.outcome in PASSING | {Outcome.KNOWN_ISSUE}
         name = failure.check.part_of or failure.check.name
         return any(check.name == name and check.outcome == "passed" for check in twin.checks)

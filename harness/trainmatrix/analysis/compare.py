@@ -1,15 +1,26 @@
 """What changed between two runs."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from trainmatrix.base.text import first_line, plural, scientific
 from trainmatrix.results.drift import drifts
 from trainmatrix.results.outcomes import PASSING, again, failures, label, label_of_test, went_wrong
-from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, CellResult, Check, Measure, Outcome, Record
+from trainmatrix.results.record import (
+    CHECK_WENT_WRONG,
+    WENT_WRONG,
+    CellResult,
+    Check,
+    Measure,
+    Outcome,
+    Record,
+    SpeedChange,
+)
+from trainmatrix.results.speed import speed_changes
 
 # An error has grown markedly when it has tripled and is no longer lost in the rounding far below its limit.
 GROWTH = 3.0
@@ -24,6 +35,8 @@ class Kind(StrEnum):
     NEWLY_FAILING = "Newly failing"
     DRIFTED = "Drifted"
     NOT_COMPARABLE = "Not comparable"
+    SLOWER = "Slower"
+    MORE_MEMORY = "More memory"
     MISSING = "Missing"
     NO_LONGER_RUNNING = "No longer running"
     ERROR_GREW = "Errors that grew"
@@ -32,6 +45,8 @@ class Kind(StrEnum):
     STILL_FAILING = "Still failing"
     FIXED = "Fixed"
     NEW = "New"
+    SPEED_INCONCLUSIVE = "Speed inconclusive"
+    NO_SLOWER = "No slower"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +57,11 @@ class Change:
     detail: str = ""
     regression: bool = False
     again: str | None = None
+    # Whether it leaves open what the user asked to know.
+    doubt: bool = False
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, [f"{self.cell} {self.check}".strip(), self.detail]))
 
 
 def compare(before: Record, after: Record) -> list[Change]:
@@ -50,6 +70,40 @@ def compare(before: Record, after: Record) -> list[Change]:
     changes = [change for name in new | old for change in _of_cell(old.get(name), new.get(name), narrowed=narrowed)]
     same_seed = before.seed == after.seed
     return changes + [change for name in new if name in old for change in _of_numbers(old[name], new[name], same_seed)]
+
+
+def of_speed(before: Record, after: Record, bound: float | None) -> list[Change]:
+    """Being slower is a regression only past a bound."""
+    old = {cell.id: cell for cell in before.cells}
+    pairs = [(old[cell.id], cell) for cell in after.cells if cell.id in old]
+    found = zip(pairs, speed_changes(pairs, bound), strict=True)
+    changes = speed_as_changes({new.id: own for (_, new), own in found}, bounded=bound is not None)
+    if bound is not None and not changes:
+        return [Change(kind=Kind.SPEED_INCONCLUSIVE, cell="", detail="no cell measured its speed in both", doubt=True)]
+    return changes
+
+
+def speed_as_changes(cells: Mapping[str, Sequence[SpeedChange]], *, bounded: bool) -> list[Change]:
+    """One for each cell and verdict, and a single one for all the cells that were not launched often enough."""
+    changes, untimed = [], []
+    for cell, own in cells.items():
+        if own and not any(one.interval for one in own):
+            untimed.append(cell)
+            continue
+        timed = [one for one in own if one.unit != "MiB"]
+        memory = [one for one in own if one.unit == "MiB" and one.verdict == "slower"]
+        changes += [Change(kind=Kind.MORE_MEMORY, cell=cell, detail=str(one)) for one in memory]
+        slower, unknown = ([one for one in timed if one.verdict == word] for word in ("slower", "inconclusive"))
+        changes += [Change(kind=Kind.SLOWER, cell=cell, detail=str(one), regression=bounded) for one in slower]
+        if rest := [] if slower else unknown or timed:
+            worst = max(rest, key=lambda one: one.interval[1] if one.interval else math.inf)
+            detail = str(worst) + (f"; and {len(rest) - 1} more" if rest[1:] else "")
+            kind = Kind.SPEED_INCONCLUSIVE if unknown else Kind.NO_SLOWER
+            changes.append(Change(kind=kind, cell=cell, detail=detail, doubt=bounded and bool(unknown)))
+    if untimed:
+        detail = f"{plural(len(untimed), 'cell')} had too few launches for a verdict; give both sides --launches 6"
+        changes.append(Change(kind=Kind.SPEED_INCONCLUSIVE, cell="", detail=detail, doubt=bounded))
+    return changes
 
 
 def _of_numbers(old: CellResult, new: CellResult, same_seed: bool) -> Iterator[Change]:
@@ -94,6 +148,7 @@ def doubts(before: Record, after: Record, changes: Sequence[Change]) -> list[str
         f"did not run {plural(outcomes[Outcome.NOT_RUN], 'cell')}": bool(outcomes[Outcome.NOT_RUN]),
         "left checks out with -k": _narrowed(before, after) and left_out,
         "has numbers that cannot be compared": any(change.kind == Kind.NOT_COMPARABLE for change in changes),
+        "could not be held to --max-slowdown": any(change.doubt for change in changes),
         "has no cell that ran": not any(map(_ran, after.cells)),
     }
     return [reason for reason, holds in reasons.items() if holds]

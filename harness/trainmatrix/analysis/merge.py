@@ -16,7 +16,18 @@ from trainmatrix.results import journal
 from trainmatrix.results.drift import against_baseline, undecided
 from trainmatrix.results.junit_record import UNKNOWN
 from trainmatrix.results.outcomes import unproved_stacks
-from trainmatrix.results.record import Attempt, CellResult, Machine, Outcome, Record, Shard, StackRecord, SuiteStack
+from trainmatrix.results.record import (
+    Attempt,
+    CellResult,
+    Machine,
+    Outcome,
+    Record,
+    Scan,
+    Shard,
+    StackRecord,
+    SuiteStack,
+)
+from trainmatrix.results.speed import against_baseline_speed
 from trainmatrix.results.store import RECORD
 
 # Of two results for one cell, the earlier in this order is kept: a failure before a pass, any result before none.
@@ -55,7 +66,9 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
     judged = against_baseline(
         [cells[name] for name in planned | dict.fromkeys(cells)], lambda suite: baselines.get(suite, baseline)
     )
-    problems += [*undecided(judged), *unproved_stacks(judged)]
+    bound = min((run.max_slowdown for run in runs if run.max_slowdown), default=None)
+    judged, unbounded = against_baseline_speed(judged, lambda suite: baselines.get(suite, baseline), bound)
+    problems += [*undecided(judged), *unproved_stacks(judged), *unbounded]
     seeds = sorted({run.seed for run in runs})
     if len(seeds) > 1:
         notes.append(f"the runs used different seeds: {some([str(seed) for seed in seeds], 10)}")
@@ -78,10 +91,25 @@ def combine(inputs: Inputs, *, strict: bool = False) -> Record:
         env={name: _joined(each.env[name] for each in runs if name in each.env) for run in runs for name in run.env},
         problems=list(dict.fromkeys([*problems, *(problem for run in records for problem in run.problems)])),
         notes=list(dict.fromkeys([*inputs.notes, *apart, *notes, *(note for run in runs for note in run.notes)])),
+        max_slowdown=bound,
+        suspects=[suspect for run in runs for suspect in run.suspects],
+        scan=_scan([run.scan for run in runs if run.scan]),
         stack=stack,
         baseline=baseline,
         baselines=baselines,
         cells=judged,
+    )
+
+
+def _scan(scans: Sequence[Scan]) -> Scan | None:
+    if not scans:
+        return None
+    return Scan(
+        nodes=list(dict.fromkeys(node for scan in scans for node in scan.nodes)),
+        rounds=sum(scan.rounds for scan in scans),
+        links=[link for scan in scans for link in scan.links],
+        undecided=[each for scan in scans for each in scan.undecided],
+        notes=list(dict.fromkeys(note for scan in scans for note in scan.notes)),
     )
 
 

@@ -1,11 +1,12 @@
 """The stack that a run tested, as flat facts, and how two stacks differ."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
 
+from trainmatrix.base.text import some
 from trainmatrix.results.record import Record
 
 Facts = dict[tuple[str, str], str]
@@ -26,8 +27,8 @@ def facts(record: Record) -> Facts:
         **{("run", f"--env {name}"): value or '""' for name, value in record.env.items()},
         ("machine", "name"): _distinct(machine.name for machine in machines),
         ("machine", "platform"): _distinct(machine.platform for machine in machines),
-        ("machine", "driver"): _distinct(machine.driver for machine in machines),
-        ("machine", "driver's CUDA"): _distinct(machine.cuda for machine in machines),
+        ("machine", "driver"): _by_machine({machine.name: machine.driver for machine in machines}),
+        ("machine", "driver's CUDA"): _by_machine({machine.name: machine.cuda for machine in machines}),
         ("machine", "GPUs"): ", ".join(f"{count} x {name}" for name, count in sorted(gpus.items())),
     }
     for name, suite in record.stack.suites.items():
@@ -53,6 +54,13 @@ def by_part(record: Record) -> dict[str, dict[str, str]]:
 
 def _distinct(values: Iterable[str | None]) -> str:
     return ", ".join(sorted(set(filter(None, values))))
+
+
+def _by_machine(values: Mapping[str, str | None]) -> str:
+    """Where the machines differ, each value with those that have it."""
+    if len(distinct := sorted(set(filter(None, values.values())))) < 2:
+        return "".join(distinct)
+    return "; ".join(f"{value} on {some([name for name in values if values[name] == value], 8)}" for value in distinct)
 
 
 @dataclass(frozen=True, kw_only=True)

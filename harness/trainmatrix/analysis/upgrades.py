@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from trainmatrix.analysis.compare import Change, Kind, compare
+from trainmatrix.analysis.compare import Change, Kind, compare, speed_as_changes
 from trainmatrix.analysis.stacks import Difference, differences
 from trainmatrix.base.text import first_line, plural, some
-from trainmatrix.results.outcomes import BASELINE_CHECK
+from trainmatrix.results.outcomes import BASELINE_CHECK, SPEED_CHECK
 from trainmatrix.results.record import Record, StackRecord
 from trainmatrix_kit.wire.names import STACK
 
@@ -22,6 +22,7 @@ class Upgrade:
     # The packages that no rank imported come last.
     differences: list[Difference]
     changes: list[Change]
+    speed: list[Change]
     # Whether any of its cells ran, so that its packages are known.
     started: bool
 
@@ -37,8 +38,10 @@ class Upgrade:
             f"{change.kind.lower()}: {f'{change.cell} {change.check}'.strip()}: {first_line(change.detail)}"
             for change in self.changes[:most]
         ]
+        speed = [f"{change.kind.lower()}: {change}" for change in self.speed[:most]]
+        speed += [f"and {len(self.speed) - most:,} more about speed"] if self.speed[most:] else []
         rest = [f"and {plural(len(self.changes) - most, 'more change')}"] if self.changes[most:] else []
-        return [some(moved, most) or "the same packages", *(found or ["no cell ended otherwise"]), *rest]
+        return [some(moved, most) or "the same packages", *(found or ["no cell ended otherwise"]), *rest, *speed]
 
 
 def upgrades(record: Record) -> list[Upgrade]:
@@ -59,15 +62,17 @@ def upgrades(record: Record) -> list[Upgrade]:
             change
             for change in compare(before, after)
             if change.cell in both
-            and change.check != BASELINE_CHECK
+            and change.check not in (BASELINE_CHECK, SPEED_CHECK)
             and change.kind not in (Kind.STILL_FAILING, Kind.RECORDED)
         ]
+        speed = speed_as_changes({cell.id: cell.speed for cell in after.cells}, bounded=False)
         found.append(
             Upgrade(
                 name=stack,
                 baseline=baseline,
                 differences=sorted(moved, key=lambda each: each.package and each.what not in imported),
                 changes=sorted(changes, key=lambda change: not change.regression),
+                speed=sorted(speed, key=lambda change: list(Kind).index(change.kind)),
                 started=bool(before.stack.suites.keys() & after.stack.suites.keys()),
             )
         )

@@ -32,7 +32,8 @@ def catch_interruptions() -> Iterator[Interruption]:
     def note(*_: object) -> None:
         interruption.requested = True
 
-    caught = [signal.SIGINT, signal.SIGTERM]
+    # The last two are how batch systems warn of a time limit.
+    caught = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
         caught.append(signal.SIGHUP)
     on_main_thread = threading.current_thread() is threading.main_thread()

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainmatrix import __version__
-from trainmatrix.cli import building, investigating, reading, running, upkeep
+from trainmatrix.cli import building, investigating, reading, running, scanning, upkeep
 from trainmatrix.cli.options import with_settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -27,7 +27,16 @@ def trainmatrix(
 
 
 for command in (
-    *(running.run, running.check, running.plan, building.build, reading.report, reading.merge, reading.compare),
+    *(
+        running.run,
+        running.check,
+        running.plan,
+        scanning.scan,
+        building.build,
+        reading.report,
+        reading.merge,
+        reading.compare,
+    ),
     *(investigating.bisect, investigating.repro, investigating.selftest),
     *(upkeep.doctor, upkeep.init, running.shell, upkeep.clean),
 ):

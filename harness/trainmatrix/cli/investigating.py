@@ -168,22 +168,28 @@ def selftest(
     """Plant known faults and show which check catches each."""
 
     from trainmatrix.cli.progress import Terminal, show_progress
-    from trainmatrix.planning.plan import plan_here
+    from trainmatrix.execution.sites import open_site
     from trainmatrix.reports.terminal import say
     from trainmatrix.workflows.run import execute
     from trainmatrix.workflows.selftest import Result, choose, judge, left_out, with_controls
 
     settings = load_settings(flags).replace(retries=0, quick=False, shard=None, keyword=None)
-    plan = plan_here(settings)
-    chosen = choose(plan, faults or [], all_checks=all_checks)
-    console = Terminal()
-    for reason, count in Counter(one.planned.reason for one in chosen if not one.planned.runs).items():
-        say(console, f"not planted in {count} cells: {reason}", "yellow")
-    if not (plantings := [one for one in chosen if one.planned.runs]):
-        raise MachineryError("This machine can run none of the faults' cells. Try --accelerator cpu.")
-    say(console, "Cells named CELL+fault=NAME have a fault planted, and should fail.")
-    with show_progress(console, auto_runtime=chooses_runtime(settings)) as progress:
-        record = execute(settings, with_controls(plan, plantings), watchers=[progress], latest=False)
+    # It runs on this machine unless it is told otherwise, also where the settings name a cluster for runs.
+    site = {key: flags[key] and getattr(settings, key) for key in ("ray", "slurm", "nodes")}
+    settings, console = (
+        settings.replace(launches=None, max_slowdown=None, **site | {"slurm": bool(site["slurm"])}),
+        Terminal(),
+    )
+    with open_site(settings) as opened:
+        chosen = choose(opened.plan, faults or [], all_checks=all_checks)
+        for reason, count in Counter(one.planned.reason for one in chosen if not one.planned.runs).items():
+            say(console, f"not planted in {count} cells: {reason}", "yellow")
+        if not (plantings := [one for one in chosen if one.planned.runs]):
+            raise MachineryError("This machine can run none of the faults' cells. Try --accelerator cpu.")
+        say(console, "Cells named CELL+fault=NAME have a fault planted, and should fail.")
+        with show_progress(console, auto_runtime=chooses_runtime(settings)) as progress:
+            plan = with_controls(opened.plan, plantings)
+            record = execute(settings, plan, watchers=[progress], open_executor=opened.open_executor, latest=False)
 
     detections = list(judge(plantings, record))
     _print_detections(console, detections)

@@ -13,7 +13,7 @@ from trainmatrix.config.settings import OPTIONS, Option, Settings
 # The settings that were given on the command line, for `load_settings`.
 Flags = dict[str, Any]
 # The type that typer converts a value to, by the value's name in the help. Any other value stays text.
-_KINDS = {None: bool, "N": int, "SECONDS": float, "DIR": Path}
+_KINDS = {None: bool, "N": int, "SECONDS": float, "PERCENT": float, "DIR": Path}
 
 
 def chooses_runtime(settings: Settings) -> bool:

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from trainmatrix.base.text import printable
+from trainmatrix.base.text import plural, printable
 from trainmatrix.execution.dispatcher import Concluded, Printed, Update
 from trainmatrix.execution.executor import Building, Notice
 from trainmatrix.reports.terminal import STYLES, say
@@ -75,14 +75,16 @@ class Progress:
                 self._total = sum(cell.outcome is None for cell in update.cells)
                 say(self._console, runtime_line(update.record.runtime, update.record.accelerator, self._auto_runtime))
                 others = len(update.cells) - self._total
-                say(
-                    self._console,
-                    f"cells to run: {self._total}" + (f" ({others} skipped or unsupported)" if others else ""),
-                )
+                if update.cells:
+                    left_out = f" ({others} skipped or unsupported)" if others else ""
+                    say(self._console, f"cells to run: {self._total}{left_out}")
+            case events.RoundPlanned() if update.cells:
+                self._total += len(update.cells)
+                say(self._console, f"round {update.scan.rounds + 1}: {plural(len(update.cells), 'group')}")
             case Building():
                 self._building(update)
             case Notice():
-                say(self._console, update.text, "yellow")
+                say(self._console, update.text, "dim" if update.routine else "yellow")
             case events.SuiteFailed(skipped=True):
                 say(self._console, f"{update.suite} is skipped: {update.reason}", "yellow")
             case events.SuiteFailed():

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from trainmatrix.base.errors import UsageError
 from trainmatrix.cli.options import Flags
 from trainmatrix.config.settings import load_settings
 
@@ -20,7 +21,6 @@ def report(
     """Redraw a run's reports from its results.json, and print its summary."""
     import webbrowser
 
-    from trainmatrix.base.errors import UsageError
     from trainmatrix.cli.progress import Terminal
     from trainmatrix.reports import draw_reports
     from trainmatrix.reports.terminal import print_summary, say
@@ -72,6 +72,10 @@ def compare(
     before: Annotated[Path, typer.Argument(metavar="BEFORE", help="The earlier run's folder, or its results.json.")],
     after: Annotated[Path, typer.Argument(metavar="AFTER", help="The later run's.")],
     every: Annotated[bool, typer.Option("--all", help="List every change, not only 50 of each kind.")] = False,
+    max_slowdown: Annotated[
+        float | None,
+        typer.Option("--max-slowdown", metavar="PERCENT", help="Being this much slower is a regression too."),
+    ] = None,
 ) -> None:
     """Show what changed between two runs and in their stacks. Exits 1 on a regression, 3 if inconclusive."""
     from trainmatrix.analysis import compare as comparing
@@ -79,8 +83,10 @@ def compare(
     from trainmatrix.reports.changes import print_changes
     from trainmatrix.results.store import read_record
 
+    if max_slowdown is not None and not 0 < max_slowdown < float("inf"):
+        raise UsageError(f"--max-slowdown must be a percentage above 0, not {max_slowdown:g}.")
     old, new = read_record(before), read_record(after)
-    changes = comparing.compare(old, new)
+    changes = comparing.compare(old, new) + comparing.of_speed(old, new, max_slowdown)
     print_changes(old, new, changes, Terminal(), every=every)
     if any(change.regression for change in changes):
         raise typer.Exit(1)

@@ -9,6 +9,7 @@ import typer
 
 from trainmatrix.base.errors import MachineryError, UsageError
 from trainmatrix.base.secrets import masking_errors
+from trainmatrix.base.text import plural
 from trainmatrix.cli.options import Flags, chooses_runtime
 from trainmatrix.config.settings import Settings, load_settings
 
@@ -60,6 +61,11 @@ def _run(flags: Flags, *, resume: bool, failed: bool) -> None:
         elif earlier:
             # What is left of a shard is no longer that shard of its plan.
             settings, plan = settings.replace(shard=None), _failed_cells(earlier, plan)
+        if settings.max_slowdown and len({build.stack.name for build in plan.builds.values()}) < 2 and not earlier:
+            raise UsageError(
+                "--max-slowdown holds a run's stacks against its first, and this run has one. Add --versions or "
+                "[stack.NAME] tables. For two runs, give each --launches, and give the bound to `trainmatrix compare`."
+            )
         say(console, f"accelerator: {site.hardware}")
         with show_progress(console, auto_runtime=chooses_runtime(settings)) as progress:
             record = execute(settings, plan, watchers=[progress], open_executor=site.open_executor, resume=resumed)
@@ -96,12 +102,13 @@ def _failed_cells(earlier: "Earlier", plan: "Plan") -> "Plan":
 def plan(
     flags: Flags,
     as_json: Annotated[bool, typer.Option("--json", help='Print {"cells": [{"id": ...}]}.')] = False,
+    assume: Annotated[
+        str | None,
+        typer.Option("--assume", metavar="4x8xH100", help="Plan for so many nodes, with so many of these cards each."),
+    ] = None,
 ) -> None:
     """List the cells, and why any will not run. Builds nothing."""
-    from trainmatrix.execution.sites import open_site
-
-    with open_site(load_settings(flags)) as site:
-        made = site.plan
+    made, hardware = _plan_of(load_settings(flags), assume)
     notes = made.hardware.notes
     if as_json:
         cells = [
@@ -117,7 +124,24 @@ def plan(
         print(f"note: {note}")
     counts = Counter(cell.outcome or "to run" for cell in made.cells)
     tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("to run", "skipped", "unsupported"))
-    print(f"{len(made.cells)} cells on {site.hardware}: {tally}")
+    print(f"{len(made.cells)} cells on {hardware}: {tally}")
+
+
+def _plan_of(settings: Settings, assume: str | None) -> "tuple[Plan, str]":
+    """With a description of the hardware that it is for."""
+    from trainmatrix.config.scripts import suites_of
+    from trainmatrix.execution.sites import open_site
+    from trainmatrix.planning.assumed import assumed_nodes
+    from trainmatrix.planning.plan import make_plan
+
+    if assume is None:
+        with open_site(settings) as site:
+            return site.plan, site.hardware
+    nodes = assumed_nodes(assume)
+    if settings.accelerator not in ("auto", nodes[0].accelerator):
+        raise UsageError(f"--assume {assume} cannot go with --accelerator {settings.accelerator}. Give one of them.")
+    made = make_plan(settings, suites_of(settings), *nodes)
+    return made, f"{nodes[0].describe()} on {plural(len(nodes), 'assumed node')}"
 
 
 def shell(

@@ -45,6 +45,8 @@ from trainmatrix.config.tables import (
 
 RUNTIMES = ("auto", "docker", "podman", "apptainer", "venv", "current", "path")
 MAX_SHARDS = 10_000
+# Of the launches that time a cell: the fewest that give an interval, and how many a bound on speed gets by default.
+LEAST_LAUNCHES, _USUAL_LAUNCHES = 3, 6
 
 # The variables of these axes tell a cell which one it is, and tables fit into no variable.
 _AXES = ("devices", "precision", "strategy")
@@ -57,11 +59,12 @@ _WHAT, _SCRIPT, _WHERE, _HOW = "What to run", "Your own script", "What to run it
 # The commands that take an option. `plan` takes all that `run` does, so a command line can be tried with it first.
 _RUN = "run plan check"
 _BISECT = f"{_RUN} bisect repro"
-_CELLS = f"{_BISECT} selftest"
+_CELLS = f"{_BISECT} selftest scan"
 _SHELL = f"{_CELLS} shell"
 _BUILD = f"{_SHELL} build"
 _DOCTOR = f"{_BUILD} doctor"
 _STACKS = f"{_RUN} repro shell build"
+_SITES = f"{_RUN} selftest"
 
 
 @dataclass(frozen=True)
@@ -137,12 +140,13 @@ class Settings(Table):
             "--suites DIR",
             "A suite or a folder of suites, in place of the built-in ones.",
             _WHAT,
-            _BUILD.replace("check", ""),
+            _BUILD.replace("check", "").replace("scan", ""),
             repeated=True,
         ),
     ] = ()
     keyword: Annotated[
-        _Keyword | None, Option("-k EXPR", "Only these checks, as in pytest.", _WHAT, f"{_BISECT} shell", fixed=True)
+        _Keyword | None,
+        Option("-k EXPR", "Only these checks, as in pytest.", _WHAT, f"{_BISECT} shell scan", fixed=True),
     ] = None
     quick: Annotated[
         Flag, Option("--quick/--no-quick", "Few cells that still cover every value of each suite's axes.", _WHAT, _RUN)
@@ -224,7 +228,11 @@ class Settings(Table):
         Several[Text],
         Field(alias="stacks"),
         Option(
-            "--stack NAME", "Only this stack of the settings or the suite.", _WHERE, f"{_STACKS} bisect", fixed=True
+            "--stack NAME",
+            "Only this stack of the settings or the suite.",
+            _WHERE,
+            f"{_STACKS} bisect scan",
+            fixed=True,
         ),
     ] = ()
     stack: Annotated[
@@ -250,7 +258,39 @@ class Settings(Table):
     ray: Annotated[
         Text | None,
         Option(
-            "--ray ADDRESS", "Spread the cells over this Ray cluster: auto, HOST:PORT or ray://HOST:PORT.", _WHERE, _RUN
+            "--ray ADDRESS",
+            "Spread the cells over this Ray cluster: auto, HOST:PORT or ray://HOST:PORT.",
+            _WHERE,
+            f"{_SITES} scan",
+        ),
+    ] = None
+    slurm: Annotated[
+        Flag,
+        Option(
+            "--slurm/--no-slurm",
+            "Spread the cells over the Slurm allocation that this runs in.",
+            _WHERE,
+            f"{_SITES} scan",
+        ),
+    ] = False
+    nodes: Annotated[
+        _Counts | None,
+        Option(
+            "--nodes N,M",
+            "Spread each cell's ranks evenly over this many nodes. Default: 1.",
+            _WHERE,
+            _SITES,
+            fixed=True,
+        ),
+    ] = None
+    shared: Annotated[
+        FilePath | None,
+        Option(
+            "--shared DIR",
+            "A folder that all nodes see, for the checkpoints of cells that span them.",
+            _WHERE,
+            _SITES,
+            repeated=True,
         ),
     ] = None
     results: Annotated[
@@ -285,6 +325,26 @@ class Settings(Table):
             "--thorough/--no-thorough", "Check on CPU as on CUDA: the wide workload, and more traits.", _HOW, _SHELL
         ),
     ] = False
+    launches: Annotated[
+        Annotated[int, whole(LEAST_LAUNCHES, 100)] | None,
+        Option(
+            "--launches N",
+            "Then launch each cell N more times, one at a time, to compare its speed.",
+            _HOW,
+            _RUN,
+            fixed=True,
+        ),
+    ] = None
+    max_slowdown: Annotated[
+        Positive | None,
+        Option(
+            "--max-slowdown PERCENT",
+            "A cell fails if it is this much slower than on the first stack.",
+            _HOW,
+            _RUN,
+            fixed=True,
+        ),
+    ] = None
     strict: Annotated[
         Flag, Option("--strict/--no-strict", "A cell that is skipped or flaky fails the run.", _HOW, _RUN)
     ] = False
@@ -309,6 +369,7 @@ class Settings(Table):
         return self.replace(
             suites=tuple(path.resolve() for path in self.suites),
             mounts=tuple(path.absolute() for path in self.mounts),
+            shared=self.shared and self.shared.absolute(),
             export=self.export and self.export.absolute(),
             **absolute_paths(self.common_stack, Path.cwd()),
         )
@@ -318,7 +379,11 @@ class Settings(Table):
 
     @property
     def site(self) -> str:
-        return "ray" if self.ray else "local"
+        return "ray" if self.ray else "slurm" if self.slurm else "local"
+
+    @property
+    def timed_launches(self) -> int:
+        return self.launches or (_USUAL_LAUNCHES if self.max_slowdown else 0)
 
     @property
     def installs(self) -> bool:
@@ -417,6 +482,9 @@ def load_settings(flags: Mapping[str, Any] | None = None, inherited: Mapping[str
             raise UsageError(f"{'.'.join([where(key), *within])} {unknown}{cause}") from None
         chosen |= {OPTIONS[name][0]: getattr(layer, name) for name in layer.model_fields_set}
         env = layer.env | env
+    # A site on the command line takes the place of the other kind, which a file or the latest run may name.
+    if bool(given.get("ray")) != bool(given.get("slurm")):
+        chosen.pop("slurm" if given.get("ray") else "ray", None)
     if "script" in chosen and "suites" in given:
         if "script" in given:
             raise UsageError("--script takes the place of --suites. Give one of them.")

@@ -133,6 +133,8 @@ class Matrix(Table):
     strategy: Annotated[Several[_Name], _NOT_EMPTY] = ("default",)
     precision: Annotated[Several[Annotated[_Name, AfterValidator(precision_name)]], _NOT_EMPTY] = ("fp32",)
     devices: Annotated[Several[Annotated[int, whole(1, MAX_DEVICES)]], _NOT_EMPTY] = (1,)
+    # Further device counts, for cells that span nodes.
+    across_nodes: Several[Annotated[int, whole(2, MAX_DEVICES)]] = ()
     axes: Annotated[dict[str, Annotated[Several[_AxisValue], _NOT_EMPTY, _DISTINCT]], BeforeValidator(_axis_names)] = {}
 
     @model_validator(mode="after")
@@ -150,7 +152,7 @@ class Matrix(Table):
         return {
             "strategy": self.strategy,
             "precision": self.precision,
-            "devices": [*map(str, self.devices)],
+            "devices": [*map(str, (*self.devices, *self.across_nodes))],
             **self.axes,
         }
 
@@ -262,11 +264,18 @@ class Suite(SuiteFile):
         """Where its ranks start, and all that they see of this machine from a container."""
         return self.project or self.directory
 
-    def cells(self) -> Iterator[CellName]:
+    def devices_on(self, nodes: int) -> list[int]:
+        """A count of `across_nodes` is left out where a node would get more ranks than one machine ever does."""
+        matrix = self.matrix
+        more = [count for count in matrix.across_nodes if count % nodes == 0 and count // nodes <= max(matrix.devices)]
+        return list(dict.fromkeys([*matrix.devices, *more] if nodes > 1 else matrix.devices))
+
+    def cells(self, nodes: int = 1) -> Iterator[CellName]:
         matrix = self.matrix
         further = itertools.product(*([(axis, value) for value in values] for axis, values in matrix.axes.items()))
-        points = itertools.product(matrix.strategy, list(further), matrix.precision, matrix.devices)
-        return (CellName(self.name, strategy, precision, count, axes) for strategy, axes, precision, count in points)
+        points = itertools.product(matrix.strategy, list(further), matrix.precision, self.devices_on(nodes))
+        cells = (CellName(self.name, strategy, precision, count, axes) for strategy, axes, precision, count in points)
+        return cells if nodes == 1 else (cell.on_nodes(nodes) for cell in cells)
 
     def leading_devices(self, cell: CellName, accelerator: str) -> int:
         """The fewest devices, and if possible more than one, on which the rules allow the cell's other values."""
@@ -275,7 +284,8 @@ class Suite(SuiteFile):
             sibling = replace(cell, devices=devices)
             return not any(rule.unsupported and rule.holds(sibling, accelerator) for rule in self.rules)
 
-        return min(filter(allowed, self.matrix.devices), key=lambda count: (count == 1, count), default=cell.devices)
+        counts = [count for count in self.devices_on(cell.nodes) if count % cell.nodes == 0]
+        return min(filter(allowed, counts), key=lambda count: (count == 1, count), default=cell.devices)
 
     def env_on(self, accelerator: str) -> dict[str, str]:
         return {**self.env.get("", {}), **self.env.get(accelerator, {})}

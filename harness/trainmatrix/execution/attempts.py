@@ -155,6 +155,7 @@ class OpenAttempt:
             logs=self._logs,
             gpus=list(started.gpus) if started else [],
             node=started.node if started else None,
+            nodes=list(started.nodes) if started else [],
             shims=list(self._shims),
             skipped_modules=self._incomplete,
             notes=[started.note] if started and started.note else [],

@@ -48,6 +48,8 @@ def runtime_for(
 def runtime_options(settings: Settings, hardware: Hardware, run: str) -> RuntimeOptions:
     if missing := [path for path in settings.mounts if not os.path.exists(path)]:
         raise UsageError(f"--mount names {missing[0]}, which does not exist.")
+    if settings.shared and max(settings.nodes or [1]) > 1 and not os.path.isdir(settings.shared):
+        raise UsageError(f"--shared names {settings.shared}, which is not a folder.")
     # A path through a link is mounted where it leads, too.
     mounts = {place for path in settings.mounts for place in (Path(os.path.abspath(path)), path.resolve())}
     if Path("/") in mounts:
@@ -61,6 +63,7 @@ def runtime_options(settings: Settings, hardware: Hardware, run: str) -> Runtime
         driver_cuda=hardware.cuda,
         gpus=hardware.gpus,
         mounts=tuple(sorted(path for path in mounts if mounts.isdisjoint(path.parents))),
+        shared=settings.shared and settings.shared.absolute(),
         export=settings.export,
     )
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from trainmatrix.base.processes import Interruption
@@ -21,6 +21,7 @@ from trainmatrix.execution.executor import (
     WorkerMessage,
 )
 from trainmatrix.execution.resume import require_same_stack
+from trainmatrix.execution.timing import Timing, speeds_of
 from trainmatrix.planning.plan import Plan, PlannedCell
 from trainmatrix.planning.selection import idle_mark
 from trainmatrix.results import events
@@ -57,6 +58,7 @@ class Dispatcher:
         plan: Plan,
         history: History,
         retries: int,
+        launches: int = 0,
         executor: Executor,
         folder: RunFolder,
         masker: Masker,
@@ -76,29 +78,52 @@ class Dispatcher:
         self._tickets = itertools.count(1)
         self._assignments: dict[int, Assignment] = {}
         self._open: dict[int, OpenAttempt] = {}
+        self._timing = Timing(plan, launches)
+        for name in history.finished if launches else ():
+            self._timing.note(history.cells[name].result(events.Planned(id=name)))
+        # What has come back about a launch that only times its cell.
+        self._timed: dict[int, list[Started | WorkerMessage | Lost]] = {}
 
     def run(self, durations: Mapping[str, float], interruption: Interruption) -> bool:
         """Returns whether every cell finished."""
         for planned in self._todo:
             # A cell that has never run may be the longest, so its time limit serves as its expected duration.
             self._submit(planned, durations.get(planned.id, planned.timeout))
+        if not self._finish(interruption):
+            return False
+        for planned, number in self._timing.upcoming():
+            self._emit(Notice(f"timing {planned.id}: launch {number} of {self._timing.launches}", routine=True))
+            # In a new worker, since the forks of one share too much to be samples of their own.
+            self._timed[self._submit(planned, 0.0, alone=True)] = []
+            if not self._finish(interruption):
+                return False
+        return True
+
+    def run_more(self, cells: Sequence[PlannedCell], interruption: Interruption) -> bool:
+        """Run cells that were added to the plan. Returns whether all finished."""
+        for planned in cells:
+            self._submit(planned, planned.timeout)
+        return self._finish(interruption)
+
+    def _finish(self, interruption: Interruption) -> bool:
         while self._assignments and not interruption.requested:
             # A signal also kills workers, so messages that arrive after one must not count against their cells.
             if (message := self._executor.poll(_POLL_SECONDS)) and not interruption.requested:
                 self._handle(message)
         return not self._assignments
 
-    def _submit(self, planned: PlannedCell, seconds: float) -> None:
-        assignment = Assignment(ticket=next(self._tickets), planned=planned, expected_seconds=seconds)
+    def _submit(self, planned: PlannedCell, seconds: float, *, alone: bool = False) -> int:
+        assignment = Assignment(ticket=next(self._tickets), planned=planned, expected_seconds=seconds, alone=alone)
         self._assignments[assignment.ticket] = assignment
         self._executor.submit(assignment)
+        return assignment.ticket
 
     def _handle(self, message: Message) -> None:
         match message:
             case Building():
                 self._emit(Building(message.build, self._masker.value(message.line)))
             case Notice():
-                self._emit(Notice(self._masker.value(message.text)))
+                self._emit(Notice(self._masker.value(message.text), message.routine))
             case Prepared():
                 self._prepared(message)
             case Unavailable():
@@ -106,13 +131,32 @@ class Dispatcher:
                 self._open = {ticket: attempt for ticket, attempt in self._open.items() if ticket in self._assignments}
                 reason = self._masker.value(message.reason)
                 self._emit(events.SuiteFailed(suite=message.build, reason=reason, skipped=message.skipped))
+            case Started() | WorkerMessage() | Lost() if message.ticket in self._timed:
+                self._of_timed_launch(message)
             case Started() if message.ticket in self._assignments:
                 self._begin(message.ticket, message)
-            case WorkerMessage() if message.message["ticket"] in self._open:
+            case WorkerMessage() if message.ticket in self._open:
                 self._worker_message(message.message)
             case Lost() if message.ticket in self._assignments:
                 attempt = self._open.get(message.ticket) or self._begin(message.ticket, None)
                 self._end(message.ticket, attempt.lose(message))
+
+    def _of_timed_launch(self, message: Started | WorkerMessage | Lost) -> None:
+        """If it ends well, only its speed is kept. If it goes wrong, it becomes the cell's last attempt."""
+        self._timed[message.ticket].append(message)
+        if isinstance(message, Started) or (isinstance(message, WorkerMessage) and message.message["kind"] != "done"):
+            return
+        planned, messages = self._assignments[message.ticket].planned, self._timed.pop(message.ticket)
+        sent = [one for one in messages if isinstance(one, WorkerMessage)]
+        if isinstance(message, Lost) or any(one.is_bad_news for one in sent):
+            self._cells[planned.id] = CellHistory()
+            self._cells[planned.id].ended = self._timing.stop(planned.id)
+            for one in messages:
+                self._handle(one)
+            return
+        del self._assignments[message.ticket]
+        speeds = speeds_of([one.message for one in sent], planned.ranks)
+        self._emit(events.Timed(cell=planned.id, speed={self._masker.text(name): one for name, one in speeds.items()}))
 
     def _prepared(self, message: Prepared) -> None:
         before = self._stacks[message.build]
@@ -149,7 +193,7 @@ class Dispatcher:
             attempt.add_file(message)
         elif message["kind"] == "output":
             self._emit(Printed(assignment.planned.id, self._masker.value(message["line"])))
-        else:
+        elif message["kind"] == "done":
             suite = assignment.planned.cell.suite
             if message["status"] in ("finished", "deselected") and (why := self._idle_mark(suite, message)):
                 message = {**message, "status": "crashed", "reason": why}
@@ -164,7 +208,8 @@ class Dispatcher:
         for mark in done.get("marks", []):
             if (key := (suite, repr(mark["patterns"]))) not in self._idle_marks:
                 builds = [build for build in self._plan.builds.values() if build.suite.name == suite]
-                cells = [cell for build in builds for cell in build.cells()]
+                counts = [count for build in builds for count in build.suite.matrix.across_nodes]
+                cells = [cell for build in builds for cell in build.cells((1, *counts))]
                 self._idle_marks[key] = idle_mark(mark["patterns"], cells)
             if why := self._idle_marks[key]:
                 return f"the cells mark of {mark['test']} would drop it unseen. {why}"
@@ -176,14 +221,17 @@ class Dispatcher:
         assignment = self._assignments.pop(ticket)
         del self._open[ticket]
         name = assignment.planned.id
-        final = attempt.outcome not in WENT_WRONG or self._cells[name].ended >= self._retries
+        final = attempt.outcome not in WENT_WRONG or self._cells[name].ended >= self._retries or assignment.alone
         new = sorted(packages - self._seen[assignment.build])
         self._seen[assignment.build] |= packages
         self._record(
             events.AttemptEnded(cell=name, attempt=attempt, final=final, imported=imported or {}, packages=new)
         )
         if final:
-            self._emit(Concluded(self._cells.pop(name).result(events.Planned(id=name))))
+            result = self._cells.pop(name).result(events.Planned(id=name))
+            if not assignment.alone:
+                self._timing.note(result)
+            self._emit(Concluded(result))
         else:
             self._submit(assignment.planned, assignment.expected_seconds)
 

@@ -27,6 +27,10 @@ class Assignment:
     expected_seconds: float = 0.0
     # The UUIDs of its GPUs, where a cluster has already chosen them.
     gpus: tuple[str, ...] = ()
+    # Set for one node's share of a cell that spans several.
+    part: protocol.Part | None = None
+    # Whether it gets a worker of its own, as with --isolate.
+    alone: bool = False
 
     @property
     def build(self) -> str:
@@ -60,13 +64,16 @@ def _may_lack_frameworks(build: Build, settings: Settings) -> bool:
     return not settings.installs or build.stack.brings_packages
 
 
-def start_request(build: Build, settings: Settings, overrides: Overrides, seconds: float) -> protocol.Start:
+def start_request(
+    build: Build, settings: Settings, overrides: Overrides, seconds: float, *, spans: bool = False
+) -> protocol.Start:
     return protocol.Start(
         kind="start",
         preload=list(build.suite.preload),
         frameworks=list(build.suite.frameworks) if _may_lack_frameworks(build, settings) else [],
         overrides=list(overrides.packages),
         timeout=seconds,
+        spans=spans,
     )
 
 
@@ -84,6 +91,7 @@ def run_request(assignment: Assignment, plan: Plan, settings: Settings, gpus: Se
     return protocol.Run(
         kind="run",
         ticket=assignment.ticket,
+        part=assignment.part,
         # A test must not see the fault in its cell's name, or it could fail for the name alone and count as a catch.
         cell=asdict(planned.cell.with_axis(FAULT, None)),
         accelerator=plan.hardware.accelerator,
@@ -119,6 +127,8 @@ class Notice:
     """Something that the user should know, and that is no part of the record."""
 
     text: str
+    # Whether it only tells of progress.
+    routine: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +158,8 @@ class Started:
     node: str
     gpus: tuple[str, ...] = ()
     note: str | None = None
+    # All its nodes, if it has several.
+    nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +167,15 @@ class WorkerMessage:
     """A worker's message about a cell. `Done` ends the cell."""
 
     message: protocol.AboutCell
+
+    @property
+    def ticket(self) -> int:
+        return self.message["ticket"]
+
+    @property
+    def is_bad_news(self) -> bool:
+        sent = self.message
+        return self.is_failure or (sent["kind"] == "done" and sent["status"] in ("crashed", "timed-out"))
 
     @property
     def is_failure(self) -> bool:

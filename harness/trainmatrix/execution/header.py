@@ -1,7 +1,7 @@
 """The first event of a run: its settings, machines and sources, and its planned cells."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,7 +14,7 @@ from trainmatrix.config.pytest_settings import unused_above
 from trainmatrix.config.settings import Settings
 from trainmatrix.config.suites import Suite, passed_over
 from trainmatrix.execution.executor import Executor
-from trainmatrix.planning.plan import Plan
+from trainmatrix.planning.plan import Plan, PlannedCell
 from trainmatrix.results import events
 from trainmatrix.results.record import Outcome, Record, Shard, StackRecord, SuiteStack
 from trainmatrix_kit.wire.names import FAULT
@@ -44,6 +44,7 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
         seed=settings.seed,
         keyword=settings.keyword,
         strict=settings.strict,
+        max_slowdown=settings.max_slowdown,
         shard=shard,
         baseline=baseline,
         baselines={
@@ -58,21 +59,32 @@ def describe_run(run: str, settings: Settings, plan: Plan, executor: Executor, m
         stack=StackRecord(machines=list(executor.machines), suites=suites),
         cells=[],
     )
+    cells = as_planned(plan.cells, settings, masker)
+    return events.RunStarted(
+        record=record, settings=_stored(settings, record, masker), cells=cells, partial=plan.partial
+    )
+
+
+def as_planned(cells: Iterable[PlannedCell], settings: Settings, masker: Masker) -> list[events.Planned]:
     options = [*settings.repeating(masker), *([f"-k {shlex.quote(settings.keyword)}"] if settings.keyword else [])]
-    cells = [
+    site = f"--ray {shlex.quote(masker.text(settings.ray))}" if settings.ray else "--slurm"
+
+    def again(planned: PlannedCell) -> str:
+        if planned.on:
+            where = [site] if settings.site != "local" else []
+            return " ".join(["trainmatrix scan", *where, "--on", shlex.quote(",".join(planned.on)), *options])
+        spread = [f"--nodes {planned.cell.nodes}", site] if planned.cell.nodes > 1 else []
+        return " ".join(["trainmatrix run", shlex.quote(planned.cell.with_axis(FAULT, None).id), *spread, *options])
+
+    return [
         events.Planned(
             id=planned.id,
             outcome=planned.outcome and Outcome(planned.outcome),
             reason=planned.reason,
-            again=" ".join(["trainmatrix run", shlex.quote(planned.cell.with_axis(FAULT, None).id), *options])
-            if planned.runs
-            else None,
+            again=again(planned) if planned.runs else None,
         )
-        for planned in plan.cells
+        for planned in cells
     ]
-    return events.RunStarted(
-        record=record, settings=_stored(settings, record, masker), cells=cells, partial=plan.partial
-    )
 
 
 def _first_stack(settings: Settings, suite: Suite | None) -> str | None:

@@ -63,6 +63,8 @@ def latest_run(results: Path) -> Earlier:
         raise UsageError(f"There is no run to go on from in {results}: {error.filename}: {error.strerror}.") from error
     if history is None:
         raise UsageError(f"The run in {folder} ended before it had recorded its plan. Start a new one.")
+    if history.header.scan:
+        raise UsageError(f"The latest run, in {folder}, is a scan, which cannot be gone on from. Start a new one.")
     return Earlier(folder, history)
 
 

@@ -15,6 +15,7 @@ from trainmatrix.results.record import (
     Losses,
     Measure,
     Profile,
+    Speed,
     Tracked,
 )
 from trainmatrix_kit.wire.names import check_matches
@@ -49,7 +50,8 @@ def merge_ranks(name: str, reports: Sequence[RankReport], ranks: int) -> Check:
         losses=_first(Losses, "losses", leading),
         evidence=_evidence(reports),
         profile=_first(Profile, "profile", leading),
-        tracked=_tracked(reports),
+        tracked=_tracked([one for one in reports if not (one["rank"] and one["notes"].get(OF_ALL_RANKS))]),
+        speed=_speed(reports),
         fingerprint=_first(Fingerprint, "fingerprint", leading),
         inconclusive=outcome == "skipped" and any(one["notes"].get(INCONCLUSIVE) for one in reports),
     )
@@ -117,6 +119,14 @@ def _tracked(reports: Sequence[RankReport]) -> dict[str, Tracked]:
         for name, note in (one["notes"].get("tracked") or {}).items()
         if (tracked := _valid(Tracked, note))
     }
+
+
+def _speed(reports: Sequence[RankReport]) -> dict[str, Speed]:
+    worst: dict[str, Speed] = {}
+    for name, note in (item for one in reports for item in (one["notes"].get("speed") or {}).items()):
+        if speed := _valid(Speed, note):
+            worst[name] = max(worst.get(name, speed), speed, key=lambda each: each.cost)
+    return worst
 
 
 def _evidence(reports: Sequence[RankReport]) -> dict[str, Any]:

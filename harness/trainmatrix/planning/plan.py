@@ -1,12 +1,14 @@
 """Which cells a run covers, and why any of them will not run. `make_plan` is a pure function."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Literal
 
 from trainmatrix.base.errors import UsageError
-from trainmatrix.base.text import suggest
+from trainmatrix.base.text import plural, suggest
 from trainmatrix.config.rules import Rule
 from trainmatrix.config.scripts import known_values, suites_of
 from trainmatrix.config.settings import Settings
@@ -44,6 +46,8 @@ class PlannedCell:
     leads: bool = False
     # Whether it is checked as with `--thorough`, whatever the settings say.
     thorough: bool = False
+    # The names of the nodes that it must run on, if it may not run on any.
+    on: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:
@@ -52,7 +56,11 @@ class PlannedCell:
     @property
     def ranks(self) -> int:
         """How many processes report on each check."""
-        return self.cell.devices if self.launch == "ranks" else 1
+        return self.cell.devices if self.launch == "ranks" else self.cell.nodes
+
+    @property
+    def per_node(self) -> int:
+        return self.cell.devices // self.cell.nodes
 
     @property
     def runs(self) -> bool:
@@ -66,8 +74,8 @@ class Build:
     suite: Suite
     stack: Stack
 
-    def cells(self) -> Iterator[CellName]:
-        return (cell.with_axis(STACK, self.stack.name) for cell in self.suite.cells())
+    def cells(self, nodes: Sequence[int] = (1,)) -> Iterator[CellName]:
+        return (cell.with_axis(STACK, self.stack.name) for count in nodes for cell in self.suite.cells(count))
 
     def env_on(self, accelerator: str) -> dict[str, str]:
         """The variables that its worker is given."""
@@ -105,17 +113,14 @@ def plan_here(settings: Settings) -> Plan:
 
 
 def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware, *others: Hardware) -> Plan:
-    """With `others`, as in a cluster, each cell is planned for the machine that runs the most of it."""
-    builds = _builds(settings, suites)
-    if (size := sum(build.suite.matrix.size for build in builds)) > MAX_CELLS:
+    """With `others`, as in a cluster, each cell is planned for the machines that run the most of it."""
+    builds, nodes = _builds(settings, suites), sorted(settings.nodes or [1])
+    if (size := sum(build.suite.matrix.size for build in builds) * len(nodes)) > MAX_CELLS:
         raise UsageError(f"The suites have {size:,} cells together, and the limit is {MAX_CELLS:,}. Give fewer.")
-    build_of = {cell: build for build in builds for cell in build.cells()}
+    build_of = {cell: build for build in builds for cell in build.cells(nodes)}
     patterns = [parse_pattern(text) for text in settings.patterns]
-    machines = dict.fromkeys((hardware, *others))
-    cells = [
-        min((_plan_cell(cell, build_of[cell], each, settings, patterns) for each in machines), key=_left_out)
-        for cell in select(list(build_of), patterns)
-    ]
+    machines = Counter((hardware, *others))
+    cells = [plan_on(machines, cell, build_of[cell], settings, patterns) for cell in select(list(build_of), patterns)]
     for planned in cells:
         _require_placeholders(planned, build_of[planned.cell].suite, settings)
     if settings.quick:
@@ -127,6 +132,26 @@ def make_plan(settings: Settings, suites: Sequence[Suite], hardware: Hardware, *
         cells = [planned for planned in cells if planned.cell in kept]
     used = {planned.cell.build: build_of[planned.cell] for planned in cells}
     return Plan(hardware=hardware, builds=used, cells=tuple(cells), whole=whole)
+
+
+def plan_on(
+    machines: Mapping[Hardware, int], cell: CellName, build: Build, settings: Settings, patterns: Sequence[CellPattern]
+) -> PlannedCell:
+    """`machines` says how many there are of each. A cell that needs N of them gets what the N-th best allows."""
+    plans = [(_plan_cell(cell, build, hardware, settings, patterns), count) for hardware, count in machines.items()]
+    plans.sort(key=lambda pair: _left_out(pair[0]))
+    best, able, total = plans[0][0], sum(count for one, count in plans if one.runs), sum(machines.values())
+    if cell.nodes == 1 or best.outcome == "unsupported":
+        return best
+    if total < cell.nodes:
+        has = f"the site has {total}" if total > 1 else "this is one machine; --slurm and --ray reach others"
+        return PlannedCell(cell=cell, outcome="skipped", reason=f"needs {cell.nodes} nodes, and {has}")
+    reached = accumulate(count for _, count in plans)
+    planned = next(one for (one, _), count in zip(plans, reached, strict=True) if count >= cell.nodes)
+    if planned.runs or not able:
+        return planned
+    others = planned.reason.replace("this machine", "the next")
+    return replace(planned, reason=f"only {able} of the nodes can take a part of it: it {others}")
 
 
 def _builds(settings: Settings, suites: Sequence[Suite]) -> list[Build]:
@@ -170,6 +195,9 @@ def _plan_cell(
     for rule in rules:
         if rule.unsupported:
             return PlannedCell(cell=cell, outcome="unsupported", reason=rule.unsupported)
+    launch = next((rule.launch for rule in reversed(rules) if rule.launch), suite.launch)
+    if reason := _cannot_span(cell, suite, launch):
+        return PlannedCell(cell=cell, outcome="unsupported", reason=reason)
     capability = _LEAST_CAPABILITY.get(cell.precision, 0.0)
     for rule in rules:
         if rule.needs and not rule.checks:
@@ -190,7 +218,7 @@ def _plan_cell(
     skips = [(rule.checks, rule.leave_out or _unmet(rule, hardware.accelerator, weakest)) for rule in rules]
     return PlannedCell(
         cell=cell,
-        launch=next((rule.launch for rule in reversed(rules) if rule.launch), suite.launch),
+        launch=launch,
         timeout=settings.timeout or next((rule.timeout for rule in reversed(rules) if rule.timeout), suite.timeout),
         capability=capability,
         skips=tuple((checks, reason) for checks, reason in skips if checks and reason),
@@ -198,6 +226,14 @@ def _plan_cell(
         env={name: value for name, value in suite.env_of(cell).items() if name not in build.stack.env}
         | ({EXCLUSIVE_VARIABLE: "1"} if any(gpu.exclusive for gpu in eligible) else {}),
     )
+
+
+def _cannot_span(cell: CellName, suite: Suite, launch: str) -> str | None:
+    if cell.devices % cell.nodes:
+        return f"{plural(cell.devices, 'device')} cannot be spread evenly over {cell.nodes} nodes"
+    if cell.nodes > 1 and launch != "ranks" and not suite.script:
+        return "it starts its own ranks, all on one machine"
+    return None
 
 
 def _locked_cuda(build: Build, hardware: Hardware, settings: Settings) -> str | None:
@@ -229,17 +265,23 @@ def _lacking(cell: CellName, hardware: Hardware, capability: float, patterns: Se
         return "tf32 needs CUDA"
     if hardware.accelerator == "mps":
         return f"needs {cell.devices} devices, and mps has one" if cell.devices > 1 else None
-    if cell.devices > MAX_CPU_DEVICES and not any(names_devices(pattern, cell) for pattern in patterns):
-        return f"over {MAX_CPU_DEVICES} CPU ranks run only when a pattern names the count, as in */*/*/{cell.devices}"
+    if cell.devices > MAX_CPU_DEVICES * cell.nodes and not any(names_devices(pattern, cell) for pattern in patterns):
+        many = f"over {MAX_CPU_DEVICES} CPU ranks{_each(cell)}"
+        return f"{many} run only when a pattern names the count, as in */*/*/{cell.devices}"
     return None
 
 
+def _each(cell: CellName) -> str:
+    return " on each node" if cell.nodes > 1 else ""
+
+
 def _lacking_gpus(cell: CellName, hardware: Hardware, capability: float) -> str | None:
-    if len(hardware.gpus) < cell.devices:
-        return f"needs {cell.devices} GPUs, and this machine has {len(hardware.gpus)}"
-    if (whole := len(hardware.eligible(cell.devices))) < cell.devices:
-        return f"needs {cell.devices} whole GPUs, and this machine has {whole}: NCCL cannot join MIG instances"
-    if (able := len(hardware.eligible(cell.devices, capability))) < cell.devices:
+    count = cell.devices // cell.nodes
+    if len(hardware.gpus) < count:
+        return f"needs {count} GPUs{_each(cell)}, and this machine has {len(hardware.gpus)}"
+    if (whole := len(hardware.eligible(cell.devices))) < count:
+        return f"needs {count} whole GPUs{_each(cell)}, and this machine has {whole}: NCCL cannot join MIG instances"
+    if (able := len(hardware.eligible(cell.devices, capability))) < count:
         weakest = min(gpu.capability for gpu in hardware.gpus)
         has = f"only {able} of this machine's GPUs reach it" if able else f"this machine has {weakest:.1f}"
         return f"needs compute capability {capability:.1f}, and {has}"

@@ -3,11 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from trainmatrix.base.errors import UsageError
 from trainmatrix.base.text import nearest, suggest
 from trainmatrix.config.rules import PRECISIONS
-from trainmatrix_kit.wire.names import AXES, CellName, CellPattern, glob_matches, precision_name
+from trainmatrix.config.suites import MAX_AXES
+from trainmatrix_kit.wire.names import AXES, NODES, CellName, CellPattern, glob_matches, precision_name
 
 _Value = tuple[int, str]
 
@@ -39,7 +41,7 @@ def idle_mark(marks: Sequence[Sequence[str]], cells: Sequence[CellName]) -> str 
     """
     common = set(cells)
     for texts in marks:
-        patterns = [parse_pattern(text) for text in texts]
+        patterns = [_on_any_nodes(parse_pattern(text)) for text in texts]
         idle = [pattern for pattern in patterns if not any(map(pattern.matches, cells))]
         for pattern in idle:
             globs = dict(pattern.globs)
@@ -54,6 +56,11 @@ def idle_mark(marks: Sequence[Sequence[str]], cells: Sequence[CellName]) -> str 
     return None if common else "No cell matches all of its marks. For either of two patterns, give both to one mark."
 
 
+def _on_any_nodes(pattern: CellPattern) -> CellPattern:
+    """It is the run that says on how many nodes, and not the suite."""
+    return replace(pattern, globs=tuple(pair for pair in pattern.globs if pair[0] != NODES))
+
+
 def _why_not(pattern: CellPattern, cells: Sequence[CellName]) -> str:
     globs = dict(pattern.globs)
     for axis, glob in pattern.globs:
@@ -61,6 +68,8 @@ def _why_not(pattern: CellPattern, cells: Sequence[CellName]) -> str:
             cells = left
             continue
         values = list(dict.fromkeys(cell.values[axis] for cell in cells if axis in cell.values))
+        if axis == NODES:
+            return f"Cells span nodes only with --nodes, as in --nodes {glob if glob.isdecimal() else 2}."
         if cells and not values:
             axes = [name for cell in cells for name in cell.axes]
             return f"There is no axis {axis!r}. {suggest(axis, axes) if axes else 'These cells have no further axis.'}"
@@ -97,7 +106,9 @@ def covering(cells: Sequence[tuple[CellName, str | None]]) -> set[CellName]:
 
 
 def _values(cell: CellName) -> set[_Value]:
-    return set(list(enumerate(cell.values.values()))[1:])
+    """The numbers give the values an order."""
+    further = cell.with_axis(NODES, None).values.values()
+    return {*list(enumerate(further))[1:], (len(AXES) + MAX_AXES + 1, str(cell.nodes))}
 
 
 def _cover(cells: Sequence[CellName], covered: set[_Value]) -> list[CellName]:

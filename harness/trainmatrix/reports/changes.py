@@ -42,14 +42,18 @@ def print_changes(before: Record, after: Record, changes: Sequence[Change], cons
 
 
 def _print_kind(kind: Kind, changes: Sequence[Change], after: Record, console: Console, most: int | None) -> None:
-    cells = list(dict.fromkeys(change.cell for change in changes))
+    cells = list(dict.fromkeys(change.cell for change in changes if change.cell))
     description = Describer(after).describe(cells) if kind == Kind.NEWLY_FAILING else None
     title = f"{description} ({plural(len(cells), 'cell')})" if description else plural(len(cells), "cell")
-    say(console, f"\n{kind}: {title}", "bold red" if any(change.regression for change in changes) else "bold")
+    say(
+        console,
+        f"\n{kind}: {title}" if cells else f"\n{kind}",
+        "bold red" if any(change.regression for change in changes) else "bold",
+    )
     shown = sorted(changes, key=lambda change: not change.regression)[:most]
     repeatable = set()
     for change in shown:
-        say(console, f"  {f'{change.cell} {change.check}'.strip()}: {change.detail}")
+        say(console, f"  {change}")
         if change.again and change.cell not in repeatable:
             repeatable.add(change.cell)
             say(console, f"    again: {change.again}")

@@ -34,13 +34,14 @@ _TEXT = 16_000
 # In characters. Each check counts as the length of its texts, plus `_CHECK` for its other fields.
 MAX_CHECKS_TEXT = 30_000_000
 _CHECK = 300
+_MOST_SUSPECTS = 200
 
 
 def stream(record: Record, folder: Path) -> Iterator[bytes]:
     """The page in pieces no larger than one cell."""
     assets = files("trainmatrix.reports") / "assets"
     style = (assets / "page.css").read_text("utf-8")
-    script = "\n".join((assets / name).read_text("utf-8") for name in ("plots.js", "details.js", "page.js"))
+    script = "\n".join((assets / name).read_text("utf-8") for name in ("plots.js", "details.js", "nodes.js", "page.js"))
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,
@@ -60,6 +61,7 @@ def stream(record: Record, folder: Path) -> Iterator[bytes]:
         counts=overview.counts(record),
         marks=overview.MARKS,
         shims={"count": overview.shimmed(record), "mark": overview.SHIM_MARK, "legend": overview.SHIM_LEGEND},
+        scan_lines=overview.scan_lines(record, _MOST_SUSPECTS),
         attribution=attribution,
         upgrades=upgrades(record),
         grids=overview.grids(record.cells),
@@ -80,7 +82,8 @@ def _data(record: Record, folder: Path, attribution: Attribution) -> Iterator[st
     """The page's JSON, a cell at a time."""
     marks = {outcome.value: mark for outcome, mark in overview.MARKS.items()}
     causes = [cause.cells for cause in attribution.causes]
-    yield f'{{"marks":{to_json(marks).decode()},"causes":{to_json(causes).decode()},"cells":['
+    scan = record.scan and {**record.scan.model_dump(), "suspects": record.suspects}
+    yield to_json({"marks": marks, "causes": causes, "scan": scan}).decode().removesuffix("}") + ',"cells":['
     logs, held = _logs(record, folder), _checks_held(record)
     for place, cell in enumerate(record.cells):
         yield ("," if place else "") + to_json(_attempt(cell, cell, logs, held), inf_nan_mode="null").decode()
@@ -131,7 +134,11 @@ def _checks_held(record: Record) -> set[int]:
 
 
 def _attempt(attempt: Attempt, cell: CellResult, logs: dict[str, str], held: Container[int]) -> dict[str, Any]:
-    shown = attempt.model_dump(exclude_defaults=True, exclude={"checks", "earlier", "logs", "stacks"})
+    shown = attempt.model_dump(
+        exclude_defaults=True, exclude={"checks", "earlier", "logs", "stacks", "timings", "speed"}
+    )
+    if attempt is cell and cell.speed:
+        shown["speed"] = [*map(str, cell.speed)]
     shown["reason"] = _clean(attempt.reason)
     shown["stacks"] = {rank: _clean(stack) for rank, stack in attempt.stacks.items()}
     shown["logs"] = [{"rank": rank, "path": path, "text": logs.get(path)} for rank, path in attempt.logs.items()]

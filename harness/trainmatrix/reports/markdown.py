@@ -53,6 +53,8 @@ def _head(record: Record) -> Iterator[str]:
     yield f"## {text(overview.verdict(record))}"
     yield f"{overview.tally(record)}. {overview.check_tally(record)}."
     yield text(" · ".join(overview.setting(record)))
+    if record.scan:
+        yield "### Scan\n\n" + "\n".join(f"- {text(line)}" for line in overview.scan_lines(record, _MOST_REMARKS))
     attribution = attribute(record)
     if attribution.causes:
         yield "### What went wrong" + (f": {text(attribution.overall)}" if attribution.overall else "")

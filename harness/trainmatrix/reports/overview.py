@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trainmatrix.base.text import duration, first_line, plural
+from trainmatrix.base.text import duration, first_line, plural, some
 from trainmatrix.results.outcomes import PASSING, is_known_issue
 from trainmatrix.results.record import WENT_WRONG, CellResult, Outcome, Record
 from trainmatrix_kit.wire.names import STACK
@@ -65,7 +65,7 @@ def check_tally(record: Record) -> str:
 def verdict(record: Record) -> str:
     """The exit code in words, then whatever makes the passes mean less than they seem to."""
     found, code = counts(record), record.exit_code()
-    parts = [_exit_code_in_words(record)]
+    parts = [_scan_in_words(record) or _exit_code_in_words(record)]
     if code and (known := found[Outcome.KNOWN_ISSUE]):
         parts.append(_with_known_issues(known))
     if not code and found[Outcome.FLAKY]:
@@ -75,6 +75,35 @@ def verdict(record: Record) -> str:
     if record.keyword:
         parts.append(f"narrowed by -k {shlex.quote(first_line(record.keyword))}")
     return "; ".join(parts)
+
+
+def _scan_in_words(record: Record) -> str | None:
+    """None for a run that is no scan, or whose exit code has another cause than the scan's findings."""
+    if not (scan := record.scan) or record.interrupted:
+        return None
+    nodes = plural(len(scan.nodes), "node")
+    unknown = some(list(dict.fromkeys(node for each in scan.undecided for node in each.nodes)))
+    if record.suspects:
+        named = [one.nodes[0] if len(one.nodes) == 1 else f"the link {'–'.join(one.nodes)}" for one in record.suspects]
+        return f"Failed: among {nodes}, the scan blames {some(named, 5)}" + (
+            f", and is undecided on {unknown}" if unknown else ""
+        )
+    if unknown:
+        return f"Undecided: among {nodes}, the scan can neither blame nor clear {unknown}"
+    return None if record.exit_code() else f"Passed: among {nodes}, the scan found no fault"
+
+
+def scan_lines(record: Record, most: int) -> list[str]:
+    """What a scan found, and what it covered."""
+    if not (scan := record.scan):
+        return []
+    found = [f"suspect {one}" for one in record.suspects] + [f"undecided {one}" for one in scan.undecided]
+    rest = [f"and {len(found) - most:,} more, all in results.json"] if found[most:] else []
+    tested = dict.fromkeys("–".join(link.nodes) for link in scan.links)
+    possible = len(scan.nodes) * (len(scan.nodes) - 1) // 2
+    covered = f"{len(tested):,} of {plural(possible, 'link')} tested in {plural(scan.rounds, 'round')}"
+    covered += f": {some([*tested], 12)}" if tested else ""
+    return [*found[:most], *rest, covered + ("; --all-links tests all" if len(tested) < possible else ""), *scan.notes]
 
 
 def _exit_code_in_words(record: Record) -> str:

@@ -47,6 +47,10 @@ def print_summary(record: Record, console: Console) -> None:
     _print_remarks(record, console)
     _print_upgrades(record, console)
     _print_attribution(record, console)
+    if record.scan:
+        say(console, "\nScan", "bold")
+    for line in overview.scan_lines(record, _MOST_OTHERS):
+        say(console, f"  {line}")
     if record.problems:
         say(console)
     for problem in record.problems:

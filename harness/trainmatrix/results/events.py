@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, JsonValue, TypeAdapter
 
-from trainmatrix.results.record import Attempt, Check, Outcome, Record, SuiteStack
+from trainmatrix.results.record import Attempt, Check, Machine, Outcome, Record, Scan, Speed, SuiteStack, Suspect
 from trainmatrix_kit.wire.names import CellName
 
 
@@ -36,6 +36,7 @@ class RunStarted(_Event):
 class RunResumed(_Event):
     kind: Literal["run-resumed"] = "run-resumed"
     strict: bool
+    machines: list[Machine] = []  # a new allocation has other nodes
 
 
 class SuiteReady(_Event):
@@ -82,6 +83,23 @@ class AttemptEnded(_Event):
     packages: list[str] = []  # those that its ranks imported, and no earlier cell of its build did
 
 
+class Timed(_Event):
+    """A launch that was made only to time a cell has ended well."""
+
+    kind: Literal["timed"] = "timed"
+    cell: str
+    speed: dict[str, Speed]
+
+
+class RoundPlanned(_Event):
+    """What a scan knows so far, and the cells that it adds to the plan."""
+
+    kind: Literal["round-planned"] = "round-planned"
+    scan: Scan
+    suspects: list[Suspect]
+    cells: list[Planned] = []
+
+
 class RunEnded(_Event):
     kind: Literal["run-ended"] = "run-ended"
     interrupted: bool = False
@@ -89,5 +107,5 @@ class RunEnded(_Event):
 
 
 CellEvent = CellStarted | CheckEnded | FailureSeen | AttemptEnded
-Event = RunStarted | RunResumed | SuiteReady | SuiteFailed | CellEvent | RunEnded
+Event = RunStarted | RunResumed | SuiteReady | SuiteFailed | CellEvent | Timed | RoundPlanned | RunEnded
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])

@@ -11,6 +11,8 @@ from trainmatrix_kit.wire.names import STACK
 
 #: The check that the host adds to a cell, against the same cell on the first stack.
 BASELINE_CHECK = "test_matches_baseline"
+#: The same for its speed, where that is past the bound that the user set.
+SPEED_CHECK = "test_speed"
 PASSING = frozenset({Outcome.PASSED, Outcome.FLAKY})
 
 # A test's further failures are checks of their own, named like `test_x [label]` or `test_x[1] (teardown)`.
@@ -102,8 +104,13 @@ class Failure:
 def again(cell: CellResult, check: Check | None) -> str | None:
     if cell.again is None or check is None or not (test := _TEST_NAME.fullmatch(check.name)):
         return cell.again
-    if check.name == BASELINE_CHECK and (name := cell.name):
-        return cell.again.replace(shlex.quote(cell.id), shlex.quote(name.with_axis(STACK, "*").id), 1)
+    if check.name in (BASELINE_CHECK, SPEED_CHECK) and (name := cell.name):
+        bound = [
+            f"--max-slowdown {one.margin:g}" for one in cell.speed if one.unit != "MiB" and check.name == SPEED_CHECK
+        ]
+        return " ".join(
+            [cell.again.replace(shlex.quote(cell.id), shlex.quote(name.with_axis(STACK, "*").id), 1), *bound[:1]]
+        )
     # A -k expression has no quoting, so a name is cut at the first character that pytest would refuse.
     base, bracket, parameters = test[1].partition("[")
     if not (word := re.match(r"[\w:+\-.\[\]/]+", base.rpartition("::")[2] + bracket + parameters)):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, JsonValue, model_validator
 
 from trainmatrix_kit.wire.fingerprints import ENTRY_BYTES
 from trainmatrix_kit.wire.names import CellName
+from trainmatrix_kit.wire.protocol import Unit
 
 # Keys that have defaults in the code, and that every results.json is promised to hold.
 _ALWAYS = {"Record": ["format"], "CellResult": ["reason", "seconds", "checks"], "Check": ["message", "seconds"]}
@@ -66,6 +67,40 @@ class Tracked(BaseModel):
     tolerance: float = Field(description="By what share of itself it may differ.")
 
 
+class Speed(BaseModel):
+    """A time, a bandwidth or an amount of memory that one launch measured: the worst of its ranks'."""
+
+    value: float = Field(gt=0, allow_inf_nan=False)
+    unit: Unit
+
+    @property
+    def cost(self) -> float:
+        """A number that is larger where the value is worse."""
+        return 1 / self.value if self.unit == "GB/s" else self.value
+
+
+class SpeedChange(BaseModel):
+    """One measurement of a cell against the same on the baseline."""
+
+    what: str
+    unit: Unit
+    before: float = Field(description="The geometric mean of the launches, as is `after`.")
+    after: float
+    launches: int = Field(description="Of the side that had fewer.")
+    ratio: float = Field(description="Above 1 where it became worse: more time, more memory or less bandwidth.")
+    interval: tuple[float, float] | None = Field(default=None, description="Of the ratio; null with too few launches.")
+    margin: float = Field(description="In percent: how much worse still counts as no slower.")
+    verdict: Literal["slower", "no slower", "inconclusive"] = "inconclusive"
+
+    def __str__(self) -> str:
+        verdict = self.verdict.replace("slower", "larger") if self.unit == "MiB" else self.verdict
+        of = "the memory" if self.unit == "MiB" else "the time"
+        spread = "{:.3g} to {:.3g}, ".format(*self.interval) if self.interval else ""
+        launches = f"{self.launches} launches" if self.launches > 1 else "one launch"
+        values = f"{self.before:.3g} -> {self.after:.3g} {self.unit}"
+        return f"{self.what}: {verdict}; {values}, {self.ratio:.3g} times {of} ({spread}{launches} each)"
+
+
 class Fingerprint(BaseModel):
     """A script's steps, in a size that does not depend on its model."""
 
@@ -101,6 +136,7 @@ class Check(BaseModel):
     evidence: dict[str, JsonValue] = {}
     profile: Profile | None = None
     tracked: dict[str, Tracked] = {}
+    speed: dict[str, Speed] = {}
     fingerprint: Fingerprint | None = None
     inconclusive: bool = Field(
         default=False, description="It skipped because two runs could not be compared, so its cell has not passed."
@@ -121,7 +157,8 @@ class Attempt(BaseModel):
     stacks: dict[str, str] = Field(default={}, description="Where each rank was when it was stopped, by rank.")
     logs: dict[str, str] = Field(default={}, description="Each rank's log file, relative to the run's folder, by rank.")
     gpus: list[str] = Field(default=[], description="The UUIDs of the GPUs that it leased.")
-    node: str | None = Field(default=None, description="The machine that ran it.")
+    node: str | None = Field(default=None, description="The machine that ran it, or its first ranks.")
+    nodes: list[str] = Field(default=[], description="All its machines in the order of their ranks, if it had several.")
     shims: list[str] = Field(default=[], description="Workarounds without which it would not run on CPU.")
     skipped_modules: list[str] = Field(
         default=[],
@@ -144,6 +181,8 @@ class CellResult(Attempt):
         default=None, description="The command that repeats the cell; `-k CHECK` may be appended."
     )
     earlier: list[Attempt] = []
+    timings: list[dict[str, Speed]] = Field(default=[], description="What each launch of --launches measured.")
+    speed: list[SpeedChange] = Field(default=[], description="Against the same cell on the baseline's stack.")
 
     @property
     def name(self) -> CellName | None:
@@ -217,6 +256,36 @@ class Shard(BaseModel):
     )
 
 
+class Suspect(BaseModel):
+    """What a scan found wrong: one node, or the link between two."""
+
+    nodes: list[str]
+    why: str
+    devices: list[str] = Field(default=[], description="The node's GPUs that are at fault, where those are known.")
+
+    def __str__(self) -> str:
+        return f"{' and '.join(self.nodes) if len(self.nodes) < 3 else ', '.join(self.nodes)}: {self.why}"
+
+
+class Link(BaseModel):
+    """Two nodes that a scan ran together."""
+
+    nodes: tuple[str, str]
+    result: Literal["passed", "slow", "wrong", "hung"] = Field(description="The worst of its rounds.")
+    bandwidth: float | None = Field(description="The best bus bandwidth of an all-reduce, in GB/s.")
+    cells: list[str]
+
+
+class Scan(BaseModel):
+    """What a scan covered. What it blames is the record's `suspects`."""
+
+    nodes: list[str]
+    rounds: int = 0
+    links: list[Link] = []
+    undecided: list[Suspect] = Field(default=[], description="What could be neither blamed nor cleared.")
+    notes: list[str] = []
+
+
 class Record(BaseModel):
     """A run of trainmatrix, or several merged."""
 
@@ -244,6 +313,9 @@ class Record(BaseModel):
     )
     stopped_by: str | None = Field(default=None, description="The problem that ended the run early, if one did.")
     notes: list[str] = Field(default=[], description="What a reader should know and that fails nothing.")
+    max_slowdown: float | None = Field(default=None, description="What --max-slowdown was given, in percent.")
+    suspects: list[Suspect] = []
+    scan: Scan | None = None
     stack: StackRecord = StackRecord()
     cells: list[CellResult]
 
@@ -260,9 +332,9 @@ class Record(BaseModel):
         outcomes = {cell.outcome for cell in self.cells}
         if self.interrupted:
             return 130
-        if outcomes & WENT_WRONG:
+        if outcomes & WENT_WRONG or self.suspects:
             return 1
-        if self.problems or Outcome.NOT_RUN in outcomes:
+        if self.problems or Outcome.NOT_RUN in outcomes or (self.scan and self.scan.undecided):
             return 3
         if self.strict_failures():
             return 1

@@ -7,7 +7,8 @@ from trainmatrix.base.text import first_line
 from trainmatrix.results import events
 from trainmatrix.results.drift import against_baseline, undecided
 from trainmatrix.results.outcomes import judge_cell, unproved_stacks
-from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, Attempt, CellResult, Check, Outcome, Record
+from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, Attempt, CellResult, Check, Outcome, Record, Speed
+from trainmatrix.results.speed import against_baseline_speed
 
 
 class CellHistory:
@@ -18,6 +19,7 @@ class CellHistory:
         # How many attempts ran to their end, which is what --retries counts.
         self.ended = 0
         self.running = False
+        self.timings: list[dict[str, Speed]] = []
         self._checks: list[Check] = []
         self._provisional: list[Check] = []
         self._rerun: list[Check] = []
@@ -76,7 +78,7 @@ class CellHistory:
             assert without_attempt
             attempts = [without_attempt.model_copy(update={"checks": self._checks})]
         *earlier, last = attempts
-        result = CellResult(id=planned.id, again=planned.again, earlier=earlier, **dict(last))
+        result = CellResult(id=planned.id, again=planned.again, earlier=earlier, timings=self.timings, **dict(last))
         if not earlier or last.outcome in WENT_WRONG:
             return result
         # An earlier failure remains the outcome unless what failed has passed since.
@@ -116,6 +118,7 @@ class History:
 
     def __init__(self, start: events.RunStarted) -> None:
         self.start = start
+        self._planned = list(start.cells)
         self.cells: dict[str, CellHistory] = defaultdict(CellHistory)
         self.finished: set[str] = set()
         self.header = start.record.model_copy(deep=True)
@@ -134,6 +137,13 @@ class History:
                     cell.abandon()
                 self._unavailable, self._end = {}, None
                 header.strict = event.strict
+                known = {machine.name for machine in header.stack.machines}
+                header.stack.machines += [machine for machine in event.machines if machine.name not in known]
+            case events.Timed():
+                self.cells[event.cell].timings.append(event.speed)
+            case events.RoundPlanned():
+                header.scan, header.suspects = event.scan, event.suspects
+                self._planned += event.cells
             case events.SuiteReady():
                 header.stack.suites[event.suite] = event.stack
                 header.overrides = [text for text in header.overrides if text not in event.displaced]
@@ -163,10 +173,11 @@ class History:
             if not imported
         ]
         interrupted = self._end is None or self._end.interrupted
-        cells = against_baseline([self._result(planned) for planned in self.start.cells], self.header.baseline_of)
+        cells = against_baseline([self._result(planned) for planned in self._planned], self.header.baseline_of)
         problems += undecided(cells)
         # A shard may hold only the skipped cells of a stack. `merge` judges the whole.
-        problems += [] if self.header.shard and self.header.shard.count > 1 else unproved_stacks(cells)
+        cells, unbounded = against_baseline_speed(cells, self.header.baseline_of, self.header.max_slowdown)
+        problems += [] if self.header.shard and self.header.shard.count > 1 else unproved_stacks(cells) + unbounded
         suites = {
             name: stack.model_copy(update={"imported": sorted(self._packages[name] & stack.packages.keys())})
             for name, stack in self.header.stack.suites.items()

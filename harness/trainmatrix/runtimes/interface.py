@@ -123,8 +123,13 @@ class Environment(Protocol):
     @property
     def origin(self) -> Origin: ...
 
-    def worker(self, env: Mapping[str, str], gpus: Sequence[str]) -> AbstractContextManager[WorkerProcess]:
-        """Start a worker that may use the GPUs with these UUIDs. It ends by itself if this process is killed."""
+    def worker(
+        self, env: Mapping[str, str], gpus: Sequence[str], *, spans: bool = False
+    ) -> AbstractContextManager[WorkerProcess]:
+        """Start a worker that may use the GPUs with these UUIDs. It ends by itself if this process is killed.
+
+        One for cells that span nodes gets this machine's network, its InfiniBand devices and the run's shared folder.
+        """
 
     def shell(self, env: Mapping[str, str], gpus: Sequence[str]) -> int:
         """Run a shell on this process's standard streams, in the suite's folder, and return its exit code."""

@@ -76,7 +76,7 @@ class LocalEnvironment:
     origin: Origin = field(default_factory=Origin)
 
     @contextmanager
-    def worker(self, env: Mapping[str, str], gpus: Sequence[str]) -> Iterator[WorkerProcess]:
+    def worker(self, env: Mapping[str, str], gpus: Sequence[str], *, spans: bool = False) -> Iterator[WorkerProcess]:
         process = LocalWorker([str(self.python), *WORKER_ARGUMENTS], self.directory, self._variables(env, gpus))
         try:
             yield process

@@ -27,6 +27,8 @@ class RuntimeOptions:
     driver_cuda: str | None = None
     gpus: tuple[Gpu, ...] = ()
     mounts: tuple[Path, ...] = ()
+    # The folder that cells which span nodes may write into.
+    shared: Path | None = None
     # The folder that `build --export` wrote, in place of every index and registry.
     export: Path | None = None
 

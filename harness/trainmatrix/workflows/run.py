@@ -4,6 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from trainmatrix.base.errors import MachineryError
 from trainmatrix.base.processes import catch_interruptions
@@ -12,17 +13,25 @@ from trainmatrix.config.settings import Settings
 from trainmatrix.execution.dispatcher import Concluded, Dispatcher, Printed, Update
 from trainmatrix.execution.durations import load_durations, save_durations
 from trainmatrix.execution.executor import Building, Notice, OpenExecutor
-from trainmatrix.execution.header import describe_run
+from trainmatrix.execution.header import as_planned, describe_run
 from trainmatrix.execution.resume import require_same_run
 from trainmatrix.execution.sites.local import open_local
-from trainmatrix.planning.plan import Plan
+from trainmatrix.planning.plan import Plan, PlannedCell
 from trainmatrix.reports import write_reports
 from trainmatrix.results import events, journal
-from trainmatrix.results.record import Record
+from trainmatrix.results.record import CellResult, Record, Scan, Suspect
 from trainmatrix.results.replay import History, replay
 from trainmatrix.results.store import RunFolder, new_run_name
 
 Watcher = Callable[[Update], None]
+
+
+class Round(NamedTuple):
+    """What a scan knows so far, and the cells that it runs next."""
+
+    scan: Scan
+    suspects: list[Suspect]
+    cells: Sequence[PlannedCell]
 
 
 def execute(
@@ -33,12 +42,14 @@ def execute(
     open_executor: OpenExecutor = open_local,
     resume: Path | None = None,
     latest: bool = True,
+    rounds: Callable[[Sequence[CellResult]], Round] | None = None,
 ) -> Record:
     """Build what is missing, run the plan's cells, and write the reports to `settings.results / record.run`.
 
     It prints nothing: `watchers` get every update. A signal, or a failure of the machinery once the run has begun, is
     recorded and not raised. `resume` is the folder of a run to finish, and `latest` says whether the link of that name
     moves to this run. For variables or checks of a single cell, or one cell many times, see `PlannedCell`.
+    `rounds` adds cells to the plan: it is given the results of those that it added last, until it adds none.
     """
     masker = settings.masker(plan.suites.values())
     folder = RunFolder(resume or settings.results / new_run_name())
@@ -47,7 +58,11 @@ def execute(
             start = describe_run(folder.path.name, settings, plan, executor, masker)
             log, history = _reopen(folder, start, whole_run) if resume else _begin(folder, start, latest, whole_run)
 
+            results: list[CellResult] = []
+
             def emit(update: Update) -> None:
+                if rounds and isinstance(update, Concluded):
+                    results.append(update.result)
                 if not isinstance(update, Building | Notice | Printed | Concluded):
                     log.append(update)
                 for watcher in watchers:
@@ -60,13 +75,22 @@ def execute(
                 plan=plan,
                 history=history,
                 retries=settings.retries,
+                launches=settings.timed_launches,
                 executor=executor,
                 folder=folder,
                 masker=masker,
                 emit=emit,
             )
             try:
-                end = events.RunEnded(interrupted=not dispatcher.run(load_durations(plan), interruption))
+                finished = dispatcher.run(load_durations(plan), interruption)
+                while rounds and finished:
+                    scan, suspects, cells = rounds(results)
+                    results.clear()
+                    emit(events.RoundPlanned(scan=scan, suspects=suspects, cells=as_planned(cells, settings, masker)))
+                    if not cells:
+                        break
+                    finished = dispatcher.run_more([planned for planned in cells if planned.runs], interruption)
+                end = events.RunEnded(interrupted=not finished)
             except MachineryError as error:
                 end = events.RunEnded(interrupted=interruption.requested, problem=masker.value(str(error)))
         record = _conclude(log, end)
@@ -97,7 +121,7 @@ def _reopen(
     log = stack.enter_context(journal.open_journal(folder.path / journal.FILE))
     history = _history(log)
     require_same_run(history.start, start)
-    log.append(events.RunResumed(strict=start.record.strict))
+    log.append(events.RunResumed(strict=start.record.strict, machines=start.record.stack.machines))
     return log, history
 
 

@@ -62,12 +62,12 @@ def read_faults(suite: Suite) -> dict[str, Fault]:
     path = suite.directory / FILE
     if not path.is_file():
         return {}
-    faults = {}
+    faults, cells = {}, [cell for nodes in (1, 2, 4, 8) for cell in suite.cells(nodes)]
     for name, values in read_toml(path).items():
         if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
             raise UsageError(f"{path}: {name!r} cannot name a fault. Use small letters, digits and dashes.")
         faults[name] = Fault.read(values, path, name)
-        if idle := [pattern.text for pattern in faults[name].cells if not any(map(pattern.matches, suite.cells()))]:
+        if idle := [pattern.text for pattern in faults[name].cells if not any(map(pattern.matches, cells))]:
             raise UsageError(f"{path}: {name}.cells has {idle[0]!r}, which matches no cell of the suite.")
     return faults
 
@@ -87,7 +87,7 @@ def choose(plan: Plan, names: Sequence[str], *, all_checks: bool) -> list[Planti
         if planned.cell.suite == suite and any(pattern.matches(planned.cell) for pattern in fault.cells)
     ]
     if not plantings:
-        raise UsageError(f"No fault is planted in these cells. A suite lists its faults in {FILE}.")
+        raise UsageError(f"No fault is planted in these cells. A suite lists its faults in {FILE}; some need --nodes.")
     return plantings
 
 

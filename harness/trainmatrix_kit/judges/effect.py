@@ -15,14 +15,17 @@ _MATMUL_DTYPES = {"fp32": "float32", "tf32": "float32", "bf16": "bfloat16", "fp1
 _SLACK = {False: 0.03, True: 0.2}
 
 
-def against_layout(job: Job, layout: Layout, trained: Sequence[Trained]) -> list[str]:
-    """The reported optimizer state must have one element for each trainable element, as SGD's momentum has."""
+def against_layout(job: Job, layout: Layout, trained: Sequence[Trained], hosts: Sequence[str] = ()) -> list[str]:
+    """The reported optimizer state must have one element for each trainable element, as SGD's momentum has.
+
+    `hosts` has each rank's machine, if they are on several.
+    """
     evidence = [account.evidence for account in trained]
     parameters, optimizer = [seen.parameters for seen in evidence], [seen.optimizer for seen in evidence]
     slack, total, trainable = _SLACK[layout.uneven], job.workload.parameter_count, job.workload.trainable_count
     lines = [
         *wrong_precision(job, trained),
-        *_world(job, layout, trained),
+        *_world(job, layout, trained, hosts),
         *_shares("parameters", parameters, total, layout.parameter_shards, slack),
         *_shares("optimizer state", optimizer, trainable, layout.optimizer_shards, slack),
         *_place("parameters", parameters, "cpu" if layout.parameters_offloaded else job.accelerator),
@@ -107,7 +110,7 @@ def _precision(job: Job, trained: Sequence[Trained]) -> Iterator[str]:
         yield from _grouped([complaint if own is not None and own <= 1 else None for own in largest])
 
 
-def _world(job: Job, layout: Layout, trained: Sequence[Trained]) -> Iterator[str]:
+def _world(job: Job, layout: Layout, trained: Sequence[Trained], hosts: Sequence[str]) -> Iterator[str]:
     evidence = [account.evidence for account in trained]
     yield from _grouped(
         [
@@ -125,7 +128,8 @@ def _world(job: Job, layout: Layout, trained: Sequence[Trained]) -> Iterator[str
         ]
     )
     if job.accelerator == "cuda" and job.devices > 1:
-        if len(used := set().union(*places)) != job.devices:
+        used = {f"{place} of {hosts[rank]}" if hosts else place for rank, own in enumerate(places) for place in own}
+        if len(used) != job.devices:
             yield f"{job.devices} ranks computed on {listed(sorted(used), 8)}"
         if others := {str(seen.backend) for seen in evidence if "nccl" not in str(seen.backend)}:
             yield f"collectives between GPUs went through {listed(sorted(others))}, and not NCCL"

@@ -147,5 +147,10 @@ class Account:
     seeded_itself: bool = False
     had_dropout: bool = False
     compiled: bool = False
+    #: The machine that it ran on.
+    host: tuple[str, str] = ("", "")
+    #: When each step ended, in seconds, and the most memory that it has held on its device, in bytes.
+    step_ends: list[float] = field(default_factory=list)
+    peak_memory: int = 0
     #: The distributions that it has imported.
     packages: list[str] = field(default_factory=list)

@@ -6,6 +6,7 @@ import inspect
 import os
 import signal
 import sys
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from trainmatrix_kit import machine
 from trainmatrix_kit.exchange import write_atomically
 from trainmatrix_kit.probe.account import (
     BACKWARD,
@@ -255,6 +257,7 @@ class Observer:
             step.loss_scale = coming.loss_scale
             step.draws |= self._generators != (generators := _generators())
             self._generators = generators
+            self._account.step_ends.append(time.perf_counter())
         self._steps.update(self._counting)
         self._counting.clear()
         awaited = [*map(id, self._engines)] or [_key(one) for one in self._optimizers.values() if not _is_wrapper(one)]
@@ -296,6 +299,10 @@ class Observer:
         account.batch_norms = [name for name, module in self._modules if id(module) in tracer.batch_norms]
         account.seeded_itself = torch.initial_seed() != self._request.seed
         account.had_dropout, account.compiled = bool(tracer.dropout.met), bool(tracer.compiled)
+        account.host = machine.identity()
+        account.peak_memory = (
+            torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else machine.peak_memory()
+        )
         account.packages = imported.distributions()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()

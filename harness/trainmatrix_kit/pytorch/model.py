@@ -1,5 +1,6 @@
 """The workload as a torch module. It records the samples it sees, and the dtype and device of its matrix products."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ class Witness:
     matmul_dtypes: set[str] = field(default_factory=set)
     matmul_devices: set[str] = field(default_factory=set)
     samples: list[int] = field(default_factory=list)
+    batch_times: list[float] = field(default_factory=list)
     logit_gradient: float | None = None
     #: The names of the traits that were seen at work.
     observed: set[str] = field(default_factory=set)
@@ -59,6 +61,7 @@ class Embed(nn.Module):
         if self.training and torch.is_grad_enabled():
             samples = self.workload.identify(tokens.cpu().numpy())
             self.witness.samples += samples
+            self.witness.batch_times.append(time.perf_counter())
             self.witness.matmul_devices.add(str(x.device))
             if self.overflowing_sample in samples:
                 # Only one element of one tensor overflows, so that after sharding only one rank sees it.

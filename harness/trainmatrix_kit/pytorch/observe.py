@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainmatrix_kit import machine
 from trainmatrix_kit.adapter import Evidence, Holding
 from trainmatrix_kit.pytorch.model import Witness
 from trainmatrix_kit.workloads import Weights
@@ -59,6 +60,8 @@ def evidence(
         ranks=ranks,
         backend=backend,
         observed=frozenset(witness.observed),
+        batch_times=tuple(witness.batch_times),
+        peak_memory=torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else machine.peak_memory(),
         parameters=parameters,
         optimizer=optimizer,
         gradients=gradients,

@@ -6,9 +6,10 @@ from typing import NoReturn
 
 import pytest
 
-from trainmatrix_kit import comparison
+from trainmatrix_kit import comparison, machine
 from trainmatrix_kit.cell import IN_STEP, Cell
 from trainmatrix_kit.checks import require
+from trainmatrix_kit.judges import placement
 from trainmatrix_kit.judges.probed import alone, causes, fingerprinting, samples, settings
 from trainmatrix_kit.judges.probed.gradients import Comparison
 from trainmatrix_kit.judges.probed.training import Training
@@ -66,12 +67,14 @@ def test_trains(script: _Script) -> None:
 
 
 def test_took_effect(script: _Script) -> None:
-    """The precision, the ranks and the devices are the cell's."""
+    """The precision, the ranks, the devices and the nodes are the cell's."""
     cell, own = script.cell, script.own
     cell.record(**alone.summary(own))
+    placement.record_cost(cell, [one.step_ends for one in own.accounts], [one.peak_memory for one in own.accounts])
     require(
         alone.against_precision(own, cell.precision, placeholder=script.runs.has_precision_placeholder)
         + alone.against_devices(own, cell.accelerator)
+        + placement.against_nodes(cell, machine.names([account.host for account in own.accounts]))
     )
 
 

@@ -6,21 +6,26 @@ import os
 import pickle
 import re
 import select
+import socket
 import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from trainmatrix_kit import probe
-from trainmatrix_kit.launcher import rank_variables
+from trainmatrix_kit.exchange import FileExchange, publish
+from trainmatrix_kit.launcher import LOOPBACK, rank_variables
 from trainmatrix_kit.ports import reserve_ports
 from trainmatrix_kit.probe.account import REQUEST, Account, Request
 from trainmatrix_kit.probe.injection import STACK_SIGNAL
 from trainmatrix_kit.wire.protocol import SCRIPT_PYTHON, describe_exit
 from trainmatrix_kit.worker import processes
+
+T = TypeVar("T")
 
 _LAST_LINES, _LONGEST_LINE = 6, 4_000
 # Seconds that other ranks get to show their own errors, after one has failed.
@@ -35,9 +40,15 @@ class ScriptError(Exception):
         self.message, self.status = message, status
 
 
+class _Ended(NamedTuple):
+    who: str
+    account: Account | None
+    last_output: str
+
+
 class _Rank:
-    def __init__(self, number: int, command: Sequence[str], env: Mapping[str, str], request: Request) -> None:
-        self.number, self.file = number, Path(request.file)
+    def __init__(self, number: int, who: str, command: Sequence[str], env: Mapping[str, str], request: Request) -> None:
+        self.number, self.who, self.file = number, who, Path(request.file)
         self.process = subprocess.Popen(
             command,
             env={**env, REQUEST: json.dumps(asdict(request))},
@@ -88,21 +99,41 @@ class _Rank:
 
 
 def run_script(
-    words: Sequence[str], devices: int, variables: Mapping[str, str], request: Request, deadline: float, *, alike: bool
+    words: Sequence[str],
+    devices: int,
+    variables: Mapping[str, str],
+    request: Request,
+    deadline: float,
+    *,
+    alike: bool,
+    nodes: FileExchange,
 ) -> list[Account]:
-    """`request.file` is a folder for the ranks' files. Unless they start `alike`, each rank has its own seed."""
+    """`request.file` is a folder for the ranks' files. Unless they start `alike`, each rank has its own seed.
+
+    Each process of `nodes` calls this and starts its node's ranks. All get the same accounts, or the same error.
+    """
     python = os.environ.get(SCRIPT_PYTHON, sys.executable)
     env = {name: value for name, value in os.environ.items() if name not in ("PYTEST_CURRENT_TEST", "PYTEST_VERSION")}
     paths = [str(Path(probe.__file__).with_name("startup")), os.environ["PYTHONPATH"]]
     env |= {**variables, "PYTHONPATH": os.pathsep.join(paths)}
+    per_node, spans = devices // nodes.processes, nodes.processes > 1
+    address, failed = os.environ["MASTER_ADDR"] if spans else LOOPBACK, nodes.local_directory("script") / "failed"
     ranks: list[_Rank] = []
-    with reserve_ports() as port:
+    with reserve_ports() as own_port:
+        port = nodes.gather(own_port)[0]
         try:
-            for number in range(devices):
+            for number in range(nodes.rank * per_node, (nodes.rank + 1) * per_node):
                 own = replace(request, file=f"{request.file}/{number}", seed=request.seed + (0 if alike else number))
-                ranks.append(_Rank(number, [python, "-u", *words], env | rank_variables(number, devices, port), own))
-            _wait(ranks, deadline, python)
-            return _accounts(ranks)
+                who = f"rank {number} of the script" + (f" on {socket.gethostname()}" if spans else "")
+                its = env | rank_variables(number, devices, port, per_node, address)
+                ranks.append(_Rank(number, who if devices > 1 else "the script", [python, "-u", *words], its, own))
+
+            def ended() -> list[_Ended]:
+                _wait(ranks, deadline, python, failed)
+                return [_Ended(rank.who, rank.account(), rank.last_output()) for rank in ranks]
+
+            # No node ends its ranks before all have stopped, which would break the collectives of those behind.
+            return _accounts(from_all(nodes, ended))
         finally:
             for rank in ranks:
                 rank.process.kill()
@@ -112,16 +143,32 @@ def run_script(
             processes.end_descendants()
 
 
-def _wait(ranks: Sequence[_Rank], deadline: float, python: str) -> None:
-    while True:
+def from_all(nodes: FileExchange, work: Callable[[], list[T]]) -> list[T]:
+    """What `work` returns on each node, joined. If it fails on one, all raise that error."""
+    try:
+        own: list[T] | ScriptError = work()
+    except ScriptError as error:
+        own = error
+    joined = []
+    for result in nodes.gather(own):
+        if isinstance(result, ScriptError):
+            raise result
+        joined += result
+    return joined
+
+
+def _wait(ranks: Sequence[_Rank], deadline: float, python: str, failed_file: Path) -> None:
+    """`failed_file` appears on every node once the script has failed on one. The others' errors only follow from it."""
+    while not failed_file.exists():
         _relay(ranks, 0.05)
         if failed := next((rank for rank in ranks if rank.process.poll()), None):
+            publish(failed_file, None)
             end = time.monotonic() + _GRACE
             while time.monotonic() < end and any(not rank.output.closed for rank in ranks):
                 _relay(ranks, 0.05)
             output = failed.last_output()
             where = f"\nit ran on {python}" if "ModuleNotFoundError" in output else ""
-            raise ScriptError(f"{_who(failed, ranks)} {describe_exit(failed.process.returncode)}; {output}{where}")
+            raise ScriptError(f"{failed.who} {describe_exit(failed.process.returncode)}; {output}{where}")
         # A script that has fewer steps than were asked for reports as it exits, and its exit code counts.
         running = [rank for rank in ranks if rank.process.poll() is None and not Path(f"{rank.file}.stopped").exists()]
         if not running and not any(rank.process.returncode for rank in ranks):
@@ -131,13 +178,8 @@ def _wait(ranks: Sequence[_Rank], deadline: float, python: str) -> None:
             output, places = stuck.last_output(), [(rank.number, rank.stack()) for rank in running[:3]]
             lines = [f"rank {number} was at {place}" for number, place in places if place]
             raise ScriptError(
-                "\n".join([f"{_who(stuck, ranks)} had not made its steps when time ran out; {output}", *lines]),
-                "timed-out",
+                "\n".join([f"{stuck.who} had not made its steps when time ran out; {output}", *lines]), "timed-out"
             )
-
-
-def _who(rank: _Rank, ranks: Sequence[_Rank]) -> str:
-    return "the script" if len(ranks) == 1 else f"rank {rank.number} of the script"
 
 
 def _relay(ranks: Sequence[_Rank], seconds: float) -> None:
@@ -147,18 +189,17 @@ def _relay(ranks: Sequence[_Rank], seconds: float) -> None:
         rank.read()
 
 
-def _accounts(ranks: Sequence[_Rank]) -> list[Account]:
+def _accounts(ranks: Sequence[_Ended]) -> list[Account]:
     accounts = []
     for rank in ranks:
-        account = rank.account()
-        if account is None or not account.steps:
-            raise ScriptError(f"{_who(rank, ranks)} {_why_no_step(account)}; {rank.last_output()}")
-        accounts.append(account)
-    if len(counts := {len(account.steps) for account in accounts}) > 1:
-        short = min(ranks, key=lambda rank: len(accounts[rank.number].steps))
+        if rank.account is None or not rank.account.steps:
+            raise ScriptError(f"{rank.who} {_why_no_step(rank.account)}; {rank.last_output}")
+        accounts.append(rank.account)
+    counts = [len(account.steps) for account in accounts]
+    if min(counts) < max(counts):
+        short = ranks[counts.index(min(counts))]
         raise ScriptError(
-            f"rank {short.number} of the script ended after step {min(counts)}, and others made {max(counts)} steps; "
-            + short.last_output()
+            f"{short.who} ended after step {min(counts)}, and others made {max(counts)} steps; {short.last_output}"
         )
     return accounts
 

@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 
 from trainmatrix_kit.cell import Cell
-from trainmatrix_kit.exchange import write_atomically
+from trainmatrix_kit.exchange import FileExchange, write_atomically
 from trainmatrix_kit.judges.probed.training import Training
 from trainmatrix_kit.probe.account import Account, Request
-from trainmatrix_kit.scripts.launching import ScriptError, run_script
+from trainmatrix_kit.scripts.launching import ScriptError, from_all, run_script
 from trainmatrix_kit.wire import placeholders
 from trainmatrix_kit.wire.names import CellName
 from trainmatrix_kit.wire.protocol import SCRIPT, Script
@@ -38,7 +38,7 @@ class Runs:
         self._script: Script = json.loads(os.environ[SCRIPT])
         name = CellName.parse(cell.id)
         assert name
-        self._name, self._single = name, replace(name, precision="fp32", devices=1)
+        self._name, self._single = name, replace(name, precision="fp32", devices=1).on_nodes(1)
         limit = self._script["timeout"]
         self._deadline = float(os.environ["TRAINMATRIX_DEADLINE"]) - min(_MARGIN, limit / 2)
         #: What the probe changed, beyond what it always does.
@@ -90,6 +90,10 @@ class Runs:
         return Training(accounts)
 
     def _shared(self, title: str, mantissa: int | None, orders: _Orders) -> Training:
+        first_node = self._cell.rank == 0
+        return Training(from_all(self._cell, lambda: self._cached(title, mantissa, orders) if first_node else []))
+
+    def _cached(self, title: str, mantissa: int | None, orders: _Orders) -> list[Account]:
         """Cells of one worker share these runs. One makes it while the others wait."""
         key = json.dumps([self._single.id, self._script["words"], self.steps, self._cell.seed, mantissa, orders])
         folder = Path(os.environ["TRAINMATRIX_REFERENCES"])
@@ -103,7 +107,7 @@ class Runs:
                     write_atomically(file, self._run(self._single, title, mantissa=mantissa, orders=orders, eager=True))
                 except ScriptError as error:
                     raise ScriptError(f"in {title}, {error.message}", error.status) from None
-        return Training(pickle.loads(file.read_bytes()))
+        return pickle.loads(file.read_bytes())
 
     def _words(self, name: CellName, scratch: str) -> list[str]:
         values = name.values | {"seed": str(self._cell.seed), "scratch": scratch}
@@ -130,7 +134,9 @@ class Runs:
         if eager:
             variables["TORCHDYNAMO_DISABLE"] = "1"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            (scratch := Path(folder, "scratch")).mkdir()
+            nodes = self._cell if name.nodes > 1 else FileExchange(rank=0, processes=1, scratch=Path(folder))
+            scratch = nodes.directory("scratch") if nodes.shared else Path(folder, "scratch")
+            scratch.mkdir(exist_ok=True)
             words = self._words(name, str(scratch))
             print(f"[trainmatrix] {title}: {shlex.join(words)}", flush=True)
             seed = (_FIRST_SEED + 1024 * self._cell.seed) % (2**32 - 1024)
@@ -139,4 +145,4 @@ class Runs:
                 (file := Path(folder, "orders")).write_text(json.dumps(orders))
                 request = replace(request, orders=str(file))
             variables["TRAINMATRIX_SCRATCH"] = str(scratch)
-            return run_script(words, name.devices, variables, request, self._deadline, alike=alike)
+            return run_script(words, name.devices, variables, request, self._deadline, alike=alike, nodes=nodes)

@@ -76,6 +76,15 @@ class CellName:
         return dict(zip(AXES, (self.suite, self.strategy, self.precision, str(self.devices)), strict=True)) | self.axes
 
     @property
+    def nodes(self) -> int:
+        count = self.axes.get(NODES, "")
+        return int(count) if count.isdecimal() else 1
+
+    def on_nodes(self, count: int) -> "CellName":
+        """The same cell, spread over this many nodes. On one, it lacks that axis."""
+        return self.with_axis(NODES, str(count) if count > 1 else None)
+
+    @property
     def build(self) -> str:
         """The suite and the stack, as in `torch` or `torch+stack=next`. Cells that share it share a worker."""
         return f"{self.suite}+{STACK}={self.axes[STACK]}" if STACK in self.axes else self.suite
@@ -117,7 +126,8 @@ class CellPattern:
         return cls(text, _globs(found[1]) + _pairs(found[2]), _globs(written) if found[2] else ())
 
     def matches(self, cell: CellName) -> bool:
-        values = cell.values
+        # A cell on one node lacks that axis, so `+nodes=*` means the others. `+nodes=1` still finds it.
+        values = ({NODES: "1"} if (NODES, "1") in self.globs else {}) | cell.values
         readings = filter(None, (self.globs, self.plain))
         return any(all(glob_matches(glob, values.get(axis)) for axis, glob in globs) for globs in readings)
 

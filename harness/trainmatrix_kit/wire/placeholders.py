@@ -5,9 +5,11 @@ import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from trainmatrix_kit.wire.names import STACK, precision_name
+from trainmatrix_kit.wire.names import NODES, STACK, precision_name
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+# In `{2:--flag}`, the number is a device count.
+_NO_CONDITIONS = ("seed", "scratch", "suite", NODES)
 # JSON is left alone: a quote, a space or a brace follows its opening brace. `{{name}}` is the text `{name}`.
 _OPENING = re.compile(r"\{\{(?P<literal>[^\s\"'{}][^{}]*)\}\}|(?<!\$)\{(?=[^\s\"'{}])")
 
@@ -22,7 +24,7 @@ def fill(words: Sequence[str], values: Mapping[str, str], known: Collection[str]
 
 class _Filler:
     def __init__(self, values: Mapping[str, str], known: set[str]) -> None:
-        self._values, self._known = values, known
+        self._values, self._known = {NODES: "1", **values}, known
 
     def words(self, words: Sequence[str], *, active: bool) -> list[str]:
         return [filled for word in _rejoined(words) for filled in self._word(word, active)]
@@ -52,7 +54,7 @@ class _Filler:
                 raise ValueError(
                     f"{{{inside}}} asks for {condition!r}, which no axis has. {_near(condition, self._known)}"
                 )
-            own = [value.lower() for axis, value in self._values.items() if axis not in ("seed", "scratch", "suite")]
+            own = [value.lower() for axis, value in self._values.items() if axis not in _NO_CONDITIONS]
             filled = self.words(shlex.split(words), active=active and wanted in own)
             return filled if wanted in own else []
         if share := re.fullmatch(r"(\d+)/devices", inside):
@@ -62,8 +64,10 @@ class _Filler:
                     f"{{{inside}}} leaves a remainder on {devices} devices. Choose a multiple of {devices}."
                 )
             return [str(quotient)]
+        if inside == "devices/nodes":
+            return [str(int(self._values["devices"]) // int(self._values[NODES]))]
         if inside not in self._values and inside != STACK:
-            names = [f"{{{name}}}" for name in (*self._values, "16/devices", "bf16:--bf16")]
+            names = [f"{{{name}}}" for name in (*self._values, "16/devices", "devices/nodes", "bf16:--bf16")]
             advice = f"{_near(f'{{{inside}}}', names)} For the text itself, write {{{{{inside}}}}}."
             raise ValueError(f"{{{inside}}} is no placeholder. {advice}")
         return [self._values.get(inside, "default")]

@@ -3,13 +3,20 @@
 The host sends `Start` once, waits for `Ready`, and then sends any number of `Run`s, which run side by side. Each is
 answered by its `CheckReport`s, `File`s and `Output`s and exactly one `Done`. Closing the worker's input ends it and all
 under it. Nothing passes through a shared file system, so the worker may be in a container or on another machine.
+
+A cell that spans nodes is sent to a worker on each, as a `Run` with a `Part`. Each answers `Waiting`, and once all
+have, the host sends them `Go`. The first node reports the checks. Every node sends its own ranks' files, and a `Done`.
 """
 
 import signal
 from typing import Any, Literal, TypedDict
 
 
-class Start(TypedDict):
+class _StartDetails(TypedDict, total=False):
+    spans: bool  # whether its cells span nodes, so that their ranks must not be kept to loopback
+
+
+class Start(_StartDetails):
     kind: Literal["start"]
     preload: list[str]
     frameworks: list[str]  # modules; if one is not installed, nothing is preloaded
@@ -48,7 +55,39 @@ class Script(TypedDict):
 SCRIPT, SCRIPT_PYTHON = "TRAINMATRIX_PROBED", "TRAINMATRIX_SCRIPT_PYTHON"
 
 
+class Part(TypedDict):
+    """One node's share of a cell."""
+
+    node: int  # from 0
+    nodes: int
+    token: str  # 32 characters, by which the cell's supervisors know each other
+    shared: str | None  # a folder to make for this cell, where all its nodes see it
+
+
+class Waiting(TypedDict):
+    kind: Literal["waiting"]
+    ticket: int
+    port: int  # on which the first node listens for the others
+
+
+class Go(TypedDict):
+    kind: Literal["go"]
+    ticket: int
+    names: list[str]  # of all its nodes
+    address: str  # of the first
+    port: int
+
+
+class Cancel(TypedDict):
+    """Ends a part, which then sends its files and its `Done`."""
+
+    kind: Literal["cancel"]
+    ticket: int
+    reason: str
+
+
 class _RunDetails(TypedDict, total=False):
+    part: Part | None
     script: Script | None
     pytest_args: list[str]
     tests: list[str]  # paths, in place of the whole folder
@@ -88,12 +127,16 @@ class RankReport(TypedDict):
     message: str
     details: str
     seconds: float
-    # Any of "measure", "losses", "evidence", "profile", "tracked" and "fingerprint", shaped as in results.json,
+    # Any of "measure", "losses", "evidence", "profile", "tracked", "speed" and "fingerprint", as in results.json,
     # "shims", "remarks" and "packages", which are lists of strings, INCONCLUSIVE, OF_ALL_RANKS, STATUS,
     # "incomplete", true for a module that skipped whole and for a test that skipped for a missing package, and
     # "teardown", true if it was a fixture's teardown that failed.
     notes: dict[str, Any]
 
+
+#: The units of a check's "speed". Only in "GB/s" is more better.
+Unit = Literal["s", "GB/s", "MiB"]
+UNITS: tuple[Unit, ...] = ("s", "GB/s", "MiB")
 
 #: The note of a check that skipped because it could not be judged. Its cell has then neither passed nor failed.
 INCONCLUSIVE = "inconclusive"
@@ -170,7 +213,14 @@ class Done(_Observations):
     exit_codes: list[int]  # by rank, for a `command`
 
 
-AboutCell = CheckReport | File | Output | Done
+AboutCell = CheckReport | File | Output | Waiting | Done
+
+# For `trainmatrix scan`, two keys of a check's evidence. The first is there if the check judged a result to be wrong,
+# and did not merely raise. Under the second, each rank has its "kind" of device, a hash of the "bits" that it trained,
+# and the "seconds" of its fastest step.
+WRONG_RESULTS, DEVICES = "wrong results", "devices by rank"
+# The speed by which it judges a link.
+LINK_SPEED = "all-reduce bus bandwidth"
 
 # For `trainmatrix repro`: with this variable, a check lists the jobs that it trained under this key of its evidence.
 JOBS_VARIABLE, JOBS = "TRAINMATRIX_LIST_JOBS", "settings of its jobs"

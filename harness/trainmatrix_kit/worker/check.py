@@ -46,12 +46,12 @@ class OpenCheck:
         mixed = len({report["outcome"] for report in self.reports.values()}) > 1
         torn_down = all(part != TEARDOWN for failures in self._further.values() for part, _ in failures)
         in_step = torn_down and all(report["notes"].get(IN_STEP) for report in self.reports.values())
-        return (self.failed and not in_step) or mixed or (self._rerun and len(self._cell.logs) > 1)
+        return (self.failed and not in_step) or mixed or (self._rerun and self._cell.size > 1)
 
     @property
     def stop_at(self) -> float:
         long_grace = self.run_can_pass or bool(self._unfinished)
-        if len(self.reports) == len(self._cell.logs):
+        if len(self.reports) == self._cell.size:
             return math.inf if long_grace else self._last_report + LONG_GRACE
         if not self.reports or all(report["outcome"] == "passed" for report in self.reports.values()):
             return math.inf
@@ -92,7 +92,7 @@ class OpenCheck:
 
     def stop(self, cause: str, stacks: dict[str, str]) -> None:
         """Add a report for each rank that is still inside the check."""
-        for rank in range(len(self._cell.logs)):
+        for rank in range(self._cell.size):
             report = report_for(rank, "stopped", f"stopped because {cause}")
             report["details"], report["seconds"] = stacks.get(str(rank), ""), time.monotonic() - self._began
             if rank in self._unfinished:

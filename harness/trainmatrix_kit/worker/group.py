@@ -1,44 +1,51 @@
 """One group of a cell's ranks. They are synchronized after each check, until they finish or a check fails."""
 
 import contextlib
-import json
 import math
-import os
-import selectors
-import sys
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import cast
 
-from trainmatrix_kit.launcher import rank_variables
+from trainmatrix_kit.launcher import LOOPBACK
 from trainmatrix_kit.ports import reserve_ports
-from trainmatrix_kit.resizing import extra_rank_variables
 from trainmatrix_kit.wire.protocol import SESSION_TEARDOWN, RankReport, describe_exit
-from trainmatrix_kit.worker import processes
 from trainmatrix_kit.worker.channel import Message
 from trainmatrix_kit.worker.check import LONG_GRACE, SHORT_GRACE, OpenCheck, report_for
-from trainmatrix_kit.worker.ranks import Launcher, Rank, stacks_of
+from trainmatrix_kit.worker.node_ranks import NodeRanks
 from trainmatrix_kit.worker.state import OUTPUT_SECONDS, CellState
-from trainmatrix_kit.worker.variables import cell_variables
 
 # Seconds that the ranks of a `command` get to write their results after another has exited with an error.
 _COMMAND_GRACE = 10.0
+# Seconds that other nodes get to send their ranks' stacks, and to end their ranks.
+_STACKS_SECONDS, _END_SECONDS = 5.0, 15.0
 # pytest's exit codes for a session that passed or had no test, and for one that failed or was told to stop.
 _PASSED, _FAILED = (0, 5), (1, 2)
 
 
+@dataclass
+class _Rank:
+    number: int
+    code: int | None = None
+    collected: list[str] | None = None
+    waiting: bool = False
+    # The exit code that the rank's check results explain. It is known once pytest has returned.
+    expected: int | None = None
+
+
 class RankGroup:
-    def __init__(self, cell: CellState, scratch: Path) -> None:
-        self._cell, self._scratch = cell, scratch
-        self._selector = selectors.PollSelector()
-        self._launcher = Launcher(cell.run, cell.watched.modules, cold=cell.cold, close=self._close_in_child)
+    def __init__(self, cell: CellState, number: int) -> None:
+        """`number` counts the cell's groups, from 1."""
+        self._cell, self._number = cell, number
+        self._events: deque[tuple[int, Message]] = deque()
+        self._here = NodeRanks(cell, partial(self._note, 0))
         self._resources = contextlib.ExitStack()
-        self._ranks: list[Rank] = []
-        self._extra_ranks: list[Rank] = []
+        self._ranks = [_Rank(number) for number in range(cell.size)]
+        self._extra_codes: list[int | None] = []
         self._failed = False
-        self._requester: Rank | None = None
+        self._requester: _Rank | None = None
         self._check: OpenCheck | None = None
         self._last: OpenCheck | None = None
         self._teardown_errors: list[RankReport] = []
@@ -47,79 +54,96 @@ class RankGroup:
 
     def run(self) -> bool:
         """Returns whether checks remain that new ranks should run."""
+        cell = self._cell
         with self._resources:
-            self._resources.callback(self._end_all)
-            exits = self._resources.enter_context(processes.child_exits())
-            self._watch(exits, lambda: os.read(exits, 4096))
-            self._watch(self._cell.server.socket.fileno(), self._server_gone)
+            self._resources.callback(self._here.end)
             self._start_ranks()
-            while any(rank.code is None for rank in self._ranks):
+            while any(rank.code is None for rank in self._ranks) and not cell.given_up:
                 check_ends = self._check.stop_at if self._check else math.inf
-                wait = min(self._cell.deadline, self._stop_at, check_ends) - time.monotonic()
+                wait = min(cell.deadline, self._stop_at, check_ends) - time.monotonic()
                 if wait <= 0:
                     break
-                for key, _ in self._selector.select(min(wait, OUTPUT_SECONDS)):
-                    key.data()
-                self._cell.send_output()
-                self._reap()
-            return self._conclude()
-
-    def _watch(self, descriptor: int, handler: Callable[[], object]) -> None:
-        self._selector.register(descriptor, selectors.EVENT_READ, handler)
-
-    def _server_gone(self) -> None:
-        raise ConnectionError("the worker has gone")
-
-    def _close_in_child(self) -> None:
-        self._cell.server.socket.close()
-        for rank in self._ranks:
-            if rank.channel:
-                rank.channel.socket.close()
+                cell.loop.turn(0 if self._events else min(wait, OUTPUT_SECONDS))
+                while self._events:
+                    self._handle(self._events.popleft()[1])
+                cell.send_output()
+                if lost := next((node for node, peer in cell.peers.items() if not peer.open), None):
+                    cell.give_up(f"the connection between {cell.name} and {cell.names[lost]} was lost")
+            more = self._conclude()
+            ended = self._ask({"kind": "end"}, "ended", _END_SECONDS)
+            if late := [name for node, name in enumerate(cell.names) if node not in ended]:
+                cell.give_up(f"{late[0]} did not end its ranks when it was told to")
+            return more and not cell.given_up
 
     def _start_ranks(self) -> None:
-        port = self._resources.enter_context(reserve_ports())
-        for number, log in enumerate(self._cell.logs):
-            env = cell_variables(self._cell.run, self._scratch)
-            env["TRAINMATRIX_DEADLINE"] = repr(self._cell.deadline)
-            if self._cell.run["launch"] == "ranks":
-                env |= rank_variables(number, len(self._cell.logs), port)
-            rank = self._launcher.start(number, self._scratch / f"rank-{number}", env, log, self._cell.ended)
-            self._ranks.append(rank)
-            self._watch(log.readable, log.read)
-            if rank.channel:
-                self._watch(rank.channel.socket.fileno(), partial(self._listen, rank))
+        cell = self._cell
+        shared = cell.shared and cell.shared / str(self._number)
+        try:
+            if cell.shared and shared:
+                cell.shared.mkdir(mode=0o700, exist_ok=True)
+                shared.mkdir()
+        except OSError as error:
+            cell.give_up(
+                f"{cell.name} cannot write into --shared {cell.shared and cell.shared.parent}: {error.strerror}"
+            )
+            shared = None
+        for node, peer in cell.peers.items():
+            peer.listen(partial(self._note, node))
+        others = [*cell.peers.values()]
+        start = {
+            "kind": "start",
+            "port": self._resources.enter_context(reserve_ports()),
+            "addresses": [others[0].own_address if others else LOOPBACK, *(peer.address for peer in others)],
+            "shared": shared and str(shared),
+            "ended": cell.ended,
+            "suffix": f".{self._number}" if self._number > 1 else "",
+        }
+        self._order(start)
 
-    def _end_all(self) -> None:
-        # Outside Linux descendants cannot be listed, so the ranks' process groups are killed instead.
-        for rank in (*self._ranks, *self._extra_ranks) if sys.platform != "linux" else ():
-            processes.kill_group(rank.pid)
-        processes.end_descendants()
-        for rank in self._ranks:
-            if rank.channel:
-                rank.channel.socket.close()
+    def _order(self, order: Message, content: bytes = b"", nodes: Iterable[int] | None = None) -> None:
+        for node in (*self._cell.peers, 0) if nodes is None else nodes:
+            (self._cell.peers[node].send if node else self._here.obey)(order, content)
 
-    def _listen(self, rank: Rank) -> None:
-        if not rank.channel:
-            return
-        lines = rank.channel.read()
-        for line in lines or []:
-            self._receive(rank, json.loads(line))
-        if lines is None:
-            self._close_channel(rank)
+    def _note(self, node: int, event: Message, content: bytes) -> None:
+        if event["kind"] == "share":
+            self._order(event, content, {0, *self._cell.peers} - {node})
+        elif event["kind"] == "problem":
+            self._cell.give_up(event["reason"])
+        else:
+            self._events.append((node, event))
 
-    def _close_channel(self, rank: Rank) -> None:
-        if rank.channel:
-            self._selector.unregister(rank.channel.socket.fileno())
-            rank.channel.socket.close()
-            rank.channel = None
+    def _ask(self, order: Message, answer: str, seconds: float) -> dict[int, Message]:
+        """The answers of the nodes that give one in time. The group has stopped, so other events no longer count."""
+        self._order(order)
+        deadline = time.monotonic() + (min(seconds, _STACKS_SECONDS) if self._cell.given_up else seconds)
+        while True:
+            answers = {node: event for node, event in self._events if event["kind"] == answer}
+            awaited = [node for node, peer in self._cell.peers.items() if peer.open and node not in answers]
+            if not awaited or time.monotonic() > deadline:
+                return answers
+            self._cell.loop.turn(deadline - time.monotonic())
 
-    def _receive(self, rank: Rank, message: Message) -> None:
+    def _stacks(self, ranks: list[_Rank]) -> dict[str, str]:
+        if not (alive := [rank.number for rank in ranks if rank.code is None]):
+            return {}
+        answers = self._ask({"kind": "stacks", "ranks": alive}, "stacks", _STACKS_SECONDS)
+        return {rank: stack for node in sorted(answers) for rank, stack in answers[node]["stacks"].items()}
+
+    def _handle(self, event: Message) -> None:
+        if event["kind"] == "message":
+            self._receive(self._ranks[event["rank"]], event["message"])
+        elif event["extra"]:
+            self._extra_rank_exited(event["rank"], event["code"])
+        else:
+            self._exited(self._ranks[event["rank"]], event["code"], event["last_line"])
+
+    def _receive(self, rank: _Rank, message: Message) -> None:
         def own(report: Message) -> RankReport:
             return cast(RankReport, {"rank": rank.number, **report})
 
         match message["kind"]:
             case "broken":
-                self._cell.crash(f"rank {rank.number} {message['reason']}")
+                self._cell.crash(f"{self._cell.who(rank.number)} {message['reason']}")
                 self._stop_within(SHORT_GRACE)
             case "module-skipped" if message["name"] not in self._cell.ended:
                 skipped = [report_for(other.number, "skipped", message["reason"]) for other in self._ranks]
@@ -143,16 +167,17 @@ class RankGroup:
                 if all(other.waiting for other in self._ranks):
                     self._release()
             case "extra-ranks":
-                self._start_extra_ranks(rank, message["devices"], Path(message["folder"]))
+                self._start_extra_ranks(rank, message["devices"], message["folder"])
             case "finished":
                 rank.expected = message["code"]
                 self._teardown_errors += [own(message["report"])] if message["report"] else []
-                self._cell.origins |= message["origins"]
+                # Paths mean something only on the node that has them.
+                self._cell.origins |= message["origins"] if rank.number in self._cell.logs else {}
                 self._cell.packages.update(message["packages"])
                 self._cell.hidden |= message["hidden"]
                 self._cell.alone.append(message["alone"])
 
-    def _collected(self, rank: Rank, names: list[str], deselected: int) -> None:
+    def _collected(self, rank: _Rank, names: list[str], deselected: int) -> None:
         rank.collected = names
         if other := next((other for other in self._ranks if other.collected not in (None, names)), None):
             self._cell.crash(f"ranks {other.number} and {rank.number} collected different tests, or in another order")
@@ -177,10 +202,8 @@ class RankGroup:
             rank.waiting = False
             self._send(rank, {"go": not self._stopping})
 
-    def _send(self, rank: Rank, message: Message) -> None:
-        if rank.channel:
-            with contextlib.suppress(ConnectionError):
-                rank.channel.send(message)
+    def _send(self, rank: _Rank, message: Message) -> None:
+        self._order({"kind": "send", "rank": rank.number, "message": message}, nodes=[self._cell.node_of(rank.number)])
 
     def _end_check(self) -> None:
         if self._check:
@@ -188,65 +211,42 @@ class RankGroup:
             self._failed |= self._check.failed
             self._check, self._last = None, self._check
 
-    def _start_extra_ranks(self, requester: Rank, devices: int, folder: Path) -> None:
+    def _start_extra_ranks(self, requester: _Rank, devices: int, folder: str) -> None:
         port = self._resources.enter_context(reserve_ports())
-        self._requester = requester
-        for number in range(devices):
-            env = cell_variables(self._cell.run, self._scratch) | extra_rank_variables(number, devices, port, folder)
-            log = self._cell.logs[requester.number]
-            self._extra_ranks.append(self._launcher.start(number, folder / f"extra-{number}", env, log, None))
+        self._requester, self._extra_codes = requester, [None] * devices
+        self._order({"kind": "extra-ranks", "devices": devices, "folder": folder, "port": port})
 
-    def _reap(self) -> None:
-        ended = processes.reap()
-        for rank in (*self._ranks, *self._extra_ranks):
-            if rank.code is None and rank.pid in ended:
-                rank.code = ended[rank.pid]
-                if rank in self._ranks:
-                    self._exited(rank, rank.code)
-        if self._requester and any(extra.code for extra in self._extra_ranks):
-            for extra in self._extra_ranks:
-                if extra.code is None:
-                    processes.kill_group(extra.pid)
-        if self._requester and all(extra.code is not None for extra in self._extra_ranks):
-            self._send(self._requester, {"codes": [extra.code for extra in self._extra_ranks]})
-            self._requester, self._extra_ranks = None, []
+    def _extra_rank_exited(self, number: int, code: int) -> None:
+        self._extra_codes[number] = code
+        if code:
+            self._order({"kind": "end-extra-ranks"})
+        if self._requester and None not in self._extra_codes:
+            self._send(self._requester, {"codes": self._extra_codes})
 
-    def _exited(self, rank: Rank, code: int) -> None:
+    def _exited(self, rank: _Rank, code: int, last_line: str) -> None:
+        rank.code, who = code, self._cell.who(rank.number)
         if self._cell.run["command"]:
             if code < 0:
-                self._cell.crash(f"rank {rank.number} {describe_exit(code)}")
+                self._cell.crash(f"{who} {describe_exit(code)}")
                 self._stop_within(SHORT_GRACE)
             elif code:
                 self._stop_at = min(self._stop_at, time.monotonic() + _COMMAND_GRACE)
             return
-        # Read its last messages without blocking, because a process that it left behind may hold the socket open.
-        with contextlib.suppress(BlockingIOError):
-            while rank.channel:
-                rank.channel.socket.setblocking(False)
-                self._listen(rank)
-        self._close_channel(rank)
         if self._exited_cleanly(rank, code):
             return
-        log = self._cell.logs[rank.number]
-        with contextlib.suppress(FileNotFoundError):
-            if rank.collected is not None and code != rank.expected:
-                log.read()
-                log.add(rank.late_errors.read_bytes())
         if self._check:
             where = f"during {self._check.name}"
         elif code != rank.expected and rank.expected is not None:
             where = "while its interpreter shut down"
         else:
             where = "after its checks" if self._cell.ended else "before any check"
-        reason = f"rank {rank.number} {describe_exit(code)} {where}"
-        if rank.collected is None and (last_line := log.last_line()):
-            reason += f": {last_line}"
+        reason = f"{who} {describe_exit(code)} {where}" + (f": {last_line}" if last_line else "")
         self._cell.crash(reason)
         if self._check:
             self._check.died(rank.number, reason)
         self._stop_within(SHORT_GRACE)
 
-    def _exited_cleanly(self, rank: Rank, code: int) -> bool:
+    def _exited_cleanly(self, rank: _Rank, code: int) -> bool:
         """Whether the rank exited between checks, with an exit code that its check results explain."""
         if code != rank.expected or rank.collected is None or self._check:
             return False
@@ -259,13 +259,14 @@ class RankGroup:
     def _conclude(self) -> bool:
         cell, check = self._cell, self._check
         alive = [rank for rank in self._ranks if rank.code is None]
-        timed_out = bool(alive) and time.monotonic() >= cell.deadline
+        timed_out = bool(alive) and not cell.given_up and time.monotonic() >= cell.deadline
         stuck = [rank for rank in self._ranks if check and rank.number not in check.reports]
-        stacks = stacks_of(self._ranks if timed_out else stuck)
+        stacks = self._stacks(self._ranks if timed_out else stuck)
         if check:
-            check.stop("time ran out" if timed_out else "another rank had left the check", stacks)
+            cause = cell.reason if cell.given_up else "time ran out" if timed_out else "another rank had left the check"
+            check.stop(cause, stacks)
         elif alive and self._last and self._last.run_can_pass:
-            cell.crash(f"rank {alive[0].number} had not ended {LONG_GRACE:g} s after {self._last.name}")
+            cell.crash(f"{cell.who(alive[0].number)} had not ended {LONG_GRACE:g} s after {self._last.name}")
         self._end_check()
         if self._teardown_errors and self._last:
             cell.send_check(self._last.name, self._teardown_errors, part=SESSION_TEARDOWN)

@@ -18,15 +18,14 @@ from trainmatrix_kit.worker.channel import Channel
 from trainmatrix_kit.worker.logs import CappedLog
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Rank:
     number: int
     pid: int
     files: Path
     channel: Channel | None = None
     code: int | None = None
-    collected: list[str] | None = None
-    waiting: bool = False
+    collected: bool = False
     # The exit code that the rank's check results explain. It is known once pytest has returned.
     expected: int | None = None
 

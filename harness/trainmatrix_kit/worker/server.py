@@ -1,5 +1,6 @@
 """The server: imports the framework, forks a supervisor for each cell, and passes their messages to the host."""
 
+import contextlib
 import json
 import os
 import selectors
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainmatrix_kit.wire.protocol import SCRIPT_PYTHON, Done, Ready, Run, Start, describe_exit
+from trainmatrix_kit.wire.protocol import SCRIPT_PYTHON, Cancel, Done, Go, Ready, Run, Start, describe_exit
 from trainmatrix_kit.worker import preload, processes, variables
 from trainmatrix_kit.worker.channel import Channel, Lines, encode
 from trainmatrix_kit.worker.imported import WatchedPackages
@@ -54,14 +55,26 @@ class _Server:
                     self._relay(key.data)
                 elif data := os.read(self._requests, 65536):
                     for request in map(json.loads, lines.feed(data)):
-                        self._start(request) if request["kind"] == "start" else self._fork(request)
+                        self._obey(request)
                 else:
                     return
 
     def _reply(self, message: Mapping[str, Any]) -> None:
         processes.write_all(self._replies, encode(message))
 
+    def _obey(self, request: Start | Run | Go | Cancel) -> None:
+        if request["kind"] == "start":
+            return self._start(request)
+        if request["kind"] == "run":
+            return self._fork(request)
+        for supervisor in self._supervisors.values():
+            if supervisor.ticket == request["ticket"]:
+                with contextlib.suppress(ConnectionError):
+                    supervisor.channel.send(request)
+
     def _start(self, start: Start) -> None:
+        if not start.get("spans"):
+            variables.keep_to_loopback()
         with preload.time_limit(start["timeout"]):
             preload.preload(start["preload"], start["frameworks"])
             cold = preload.why_forking_is_unsafe()

@@ -1,13 +1,17 @@
 """A cell's progress. It is kept when one group of ranks is replaced by the next."""
 
+import base64
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from trainmatrix_kit.wire.protocol import CheckReport, Done, Mark, Output, RankReport, Run, Stage
+from trainmatrix_kit.wire.protocol import CheckReport, Done, File, Mark, Output, RankReport, Run, Stage
 from trainmatrix_kit.worker.channel import Channel
 from trainmatrix_kit.worker.imported import WatchedPackages
 from trainmatrix_kit.worker.logs import CappedLog
+from trainmatrix_kit.worker.loop import Loop
+from trainmatrix_kit.worker.peers import Peer
 
 OUTPUT_SECONDS = 2.0
 _ALONE = (
@@ -20,10 +24,21 @@ _ALONE = (
 class CellState:
     run: Run
     server: Channel
+    home: Path
     cold: bool
     deadline: float
-    logs: list[CappedLog]
+    # This node's number among the cell's, and the cell's ranks on all of them.
+    node: int
+    size: int
+    # By rank, for the ranks of this node.
+    logs: dict[int, CappedLog]
     watched: WatchedPackages
+    loop: Loop = field(default_factory=Loop)
+    # For a cell that spans nodes: their names, and this supervisor's connections by node.
+    names: list[str] = field(default_factory=list)
+    peers: dict[int, Peer] = field(default_factory=dict)
+    # Whether no more ranks may start, as when a node is lost.
+    given_up: bool = False
     # The watched modules that its ranks imported, each with its file.
     origins: dict[str, str] = field(default_factory=dict)
     packages: set[str] = field(default_factory=set)
@@ -38,10 +53,35 @@ class CellState:
     exit_codes: list[int] = field(default_factory=list)
     _output_sent: float = field(default_factory=time.monotonic)
 
+    @property
+    def name(self) -> str:
+        return self.names[self.node]
+
+    @property
+    def shared(self) -> Path | None:
+        """This cell's folder on the file system that all its nodes see. The first node makes it."""
+        part = self.run.get("part")
+        return Path(part["shared"]) if part and part["shared"] else None
+
+    def node_of(self, rank: int) -> int:
+        return rank // len(self.logs)
+
+    def who(self, rank: int) -> str:
+        return f"rank {rank} on {self.names[self.node_of(rank)]}" if self.names else f"rank {rank}"
+
+    def send_file(self, name: str, content: bytes) -> None:
+        self.server.send(
+            File(kind="file", ticket=self.run["ticket"], name=name, base64=base64.b64encode(content).decode())
+        )
+
+    def give_up(self, reason: str) -> None:
+        self.crash(reason)
+        self.given_up = True
+
     def send_output(self) -> None:
         if time.monotonic() < self._output_sent + OUTPUT_SECONDS:
             return
-        latest = max(self.logs, key=lambda log: log.written)
+        latest = max(self.logs.values(), key=lambda log: log.written)
         if latest.written > self._output_sent and (line := latest.latest_line()):
             self.server.send(Output(kind="output", ticket=self.run["ticket"], line=line))
         self._output_sent = time.monotonic()
@@ -68,7 +108,7 @@ class CellState:
             stacks=self.stacks,
             exit_codes=self.exit_codes,
             marks=self.marks,
-            notes=[_ALONE] if ran and len(self.logs) > 1 and all(self.alone) else [],
+            notes=[_ALONE] if ran and self.size > 1 and not self.run.get("script") and all(self.alone) else [],
         )
         # A script's imports are in processes of its own.
         if ran and not self.run.get("script"):

@@ -20,15 +20,18 @@ def prepare_worker(home: Path) -> None:
     # Each rank gets one thread, as under torchrun. A thread pool would also not survive the fork.
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, os.environ.get("OMP_NUM_THREADS", "1"))
-    loopback = "lo" if Path("/proc/self").is_dir() else "lo0"
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
-        os.environ.setdefault(name, loopback)
     if SCRIPT_PYTHON not in os.environ:
         _claim_python(home / "bin")
     os.environ["TRAINMATRIX_REFERENCES"] = str(home / "references")
     # Ranks have a folder of their own, so this one holds only what the imports make.
     (home / "t").mkdir()
     os.environ["TMPDIR"] = tempfile.tempdir = str(home / "t")
+
+
+def keep_to_loopback() -> None:
+    loopback = "lo" if Path("/proc/self").is_dir() else "lo0"
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
+        os.environ.setdefault(name, loopback)
 
 
 def _claim_python(folder: Path) -> None:

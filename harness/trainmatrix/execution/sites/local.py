@@ -1,12 +1,13 @@
 """The executor for this machine: a warm worker for each suite and stack, for as long as that has cells."""
 
 import contextlib
+import itertools
 import platform
 import queue
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trainmatrix.base.errors import BuildError
 from trainmatrix.config.settings import Settings
@@ -43,12 +44,21 @@ class _Group(NamedTuple):
     build: str
     # Whether each of its cells gets a worker of its own.
     alone: bool
+    # Whether its cells span nodes. Only their workers get the machine's network.
+    spans: bool
+
+
+def _group_of(worker: Worker) -> _Group:
+    """Whose cells it takes, if it is not a single cell's."""
+    return _Group(worker.build, False, worker.spans)
 
 
 @contextlib.contextmanager
-def open_local_site(settings: Settings) -> Iterator[Site]:
+def open_local_site(settings: Settings, *, lenient: bool) -> Iterator[Site]:
     plan = plan_here(settings)
-    yield Site(plan=plan, hardware=plan.hardware.describe(), open_executor=open_local)
+    yield Site(
+        plan=plan, hardware=plan.hardware.describe(), open_executor=open_local, nodes={platform.node(): plan.hardware}
+    )
 
 
 @contextlib.contextmanager
@@ -77,21 +87,33 @@ class LocalExecutor:
         self._import_seconds: dict[str, float] = {}
         self._environments: dict[str, Environment] = {}
         self._workers: dict[WorkerConnection, Worker] = {}
-        self._failed_starts: Counter[str] = Counter()
+        self._failed_starts: Counter[_Group] = Counter()
+        # The orders for parts that no worker has been sent yet.
+        self._orders: dict[int, protocol.Go | protocol.Cancel] = {}
         self._noticed: set[str] = set()
-        self._build_queue: BuildQueue | None = None
+        self._build_queues: list[BuildQueue] = []
+        self._unbuilt: list[str] = []
         self._keep_warm = keep_warm
         self._closed = False
 
     def submit(self, assignment: Assignment) -> None:
+        self._unbuilt += [] if assignment.build in self._import_seconds else [assignment.build]
         longest = self._import_seconds.get(assignment.build, workers.LEAST_IMPORT_SECONDS)
         self._import_seconds[assignment.build] = max(longest, assignment.planned.timeout)
-        self._queue(assignment, alone=self._settings.isolate)
+        self._queue(assignment, alone=self._settings.isolate or assignment.alone)
+
+    def order(self, order: protocol.Go | protocol.Cancel) -> None:
+        """For a part of a cell that spans nodes."""
+        worker = next((one for one in self._workers.values() if order["ticket"] in one.assignments), None)
+        if worker and worker.ready:
+            worker.order(order)
+        elif worker or order["ticket"] in self._waiting:
+            self._orders[order["ticket"]] = order
 
     def poll(self, seconds: float) -> Message | None:
-        if self._build_queue is None:
-            builds = {name: self._plan.builds[name] for name in self._import_seconds}
-            self._build_queue = BuildQueue(self._runtime, builds, self._post)
+        if self._unbuilt:
+            builds, self._unbuilt = {name: self._plan.builds[name] for name in self._unbuilt}, []
+            self._build_queues.append(BuildQueue(self._runtime, builds, self._post))
         if not self._outbox:
             self._open_workers()
             self._start_assignments()
@@ -106,10 +128,12 @@ class LocalExecutor:
         deadline = time.monotonic() + _STOP_SECONDS
         for connection in self._workers:
             connection.stop()
-        if self._build_queue:
-            self._build_queue.close()
+        for build_queue in self._build_queues:
+            build_queue.close()
         for connection in self._workers:
             connection.join(deadline - time.monotonic())
+        for worker in self._workers.values():
+            worker.remove_shared_folders()
 
     def _post(self, item: _Posted) -> None:
         while not self._closed:
@@ -122,62 +146,76 @@ class LocalExecutor:
             self._outbox.append(Notice(text))
 
     def _queue(self, assignment: Assignment, *, alone: bool) -> None:
-        devices = assignment.planned.cell.devices
-        eligible = self._plan.hardware.eligible(devices, assignment.planned.capability)
+        devices = assignment.planned.per_node
+        eligible = self._plan.hardware.eligible(assignment.planned.cell.devices, assignment.planned.capability)
         # The least capable GPUs come first, which keeps the better ones for the cells that need them.
         gpus = assignment.gpus or tuple(gpu.uuid for gpu in sorted(eligible, key=lambda gpu: gpu.capability))
         self._waiting[assignment.ticket] = assignment
-        group = _Group(assignment.build, alone)
+        group = _Group(assignment.build, alone, assignment.part is not None)
         self._scheduler.add(
             Task(ticket=assignment.ticket, group=group, devices=devices, seconds=assignment.expected_seconds, gpus=gpus)
         )
 
-    def _shared(self) -> dict[str, Worker]:
-        return {worker.build: worker for worker in self._workers.values() if not worker.request and not worker.retired}
+    def _shared(self) -> dict[_Group, Worker]:
+        return {
+            _group_of(worker): worker for worker in self._workers.values() if not worker.request and not worker.retired
+        }
+
+    def _groups(self, *, alone: bool) -> list[_Group]:
+        """Of the builds that are ready."""
+        return [_Group(build, alone, spans) for build in self._environments for spans in (False, True)]
 
     def _open_workers(self) -> None:
         """A worker starts just before the earlier ones run out of cells, so that no device idles during its imports."""
         shared = self._shared()
-        ahead = sum(self._scheduler.waiting(_Group(build, False)) for build in shared)
-        for build in self._environments:
-            waiting = self._scheduler.waiting(_Group(build, False))
-            if waiting and build not in shared and ahead <= self._scheduler.capacity.cells:
-                self._new_worker(build, [gpu.uuid for gpu in self._plan.hardware.gpus])
+        ahead = sum(map(self._scheduler.waiting, shared))
+        for group in self._groups(alone=False):
+            waiting = self._scheduler.waiting(group)
+            if waiting and group not in shared and ahead <= self._scheduler.capacity.cells:
+                self._new_worker(group, [gpu.uuid for gpu in self._plan.hardware.gpus])
                 ahead += waiting
 
-    def _new_worker(self, build: str, gpus: Sequence[str]) -> Worker:
-        seconds = self._import_seconds[build]
-        start = start_request(self._plan.builds[build], self._settings, self._environments[build].overrides, seconds)
-        env = self._plan.builds[build].env_on(self._plan.hardware.accelerator)
-        connection = WorkerConnection(self._environments[build], env, gpus, start, lambda *item: self._post(item))
-        self._workers[connection] = Worker(build=build, connection=connection, import_seconds=seconds)
-        return self._workers[connection]
+    def _new_worker(self, group: _Group, gpus: Sequence[str]) -> Worker:
+        build, environment, seconds = (
+            self._plan.builds[group.build],
+            self._environments[group.build],
+            self._import_seconds[group.build],
+        )
+        start = start_request(build, self._settings, environment.overrides, seconds, spans=group.spans)
+        env = build.env_on(self._plan.hardware.accelerator)
+        connection = WorkerConnection(environment, env, gpus, start, lambda *item: self._post(item))
+        worker = Worker(build=group.build, connection=connection, import_seconds=seconds, spans=group.spans)
+        return self._workers.setdefault(connection, worker)
 
     def _start_assignments(self) -> None:
-        warm = {build: worker for build, worker in self._shared().items() if worker.ready}
-        ready = {_Group(build, False) for build in warm} | {_Group(build, True) for build in self._environments}
+        warm = {group: worker for group, worker in self._shared().items() if worker.ready}
+        ready = {*warm, *self._groups(alone=True)}
         while placement := self._scheduler.take(ready):
-            assignment = self._waiting.pop(placement.task.ticket)
-            alone = placement.task.group == _Group(assignment.build, True)
-            self._start(assignment, placement, None if alone else warm[assignment.build])
+            group = cast(_Group, placement.task.group)
+            self._start(self._waiting.pop(placement.task.ticket), placement, group, warm.get(group))
         if not self._scheduler.running and any(map(self._scheduler.waiting, ready)):
             self._notice("waiting for GPUs that another run has leased")
 
-    def _start(self, assignment: Assignment, placement: Placement, worker: Worker | None) -> None:
+    def _start(self, assignment: Assignment, placement: Placement, group: _Group, worker: Worker | None) -> None:
         request = run_request(assignment, self._plan, self._settings, placement.gpus)
         note = self._notes.get(assignment.ticket)
         self._outbox.append(Started(assignment.ticket, platform.node(), placement.gpus, note))
         if worker:
-            worker.run(assignment, request)
+            self._run(worker, assignment, request)
         else:
-            worker = self._new_worker(assignment.build, placement.gpus)
+            worker = self._new_worker(group, placement.gpus)
             worker.request, worker.assignments[assignment.ticket] = request, assignment
+
+    def _run(self, worker: Worker, assignment: Assignment, request: protocol.Run) -> None:
+        worker.run(assignment, request)
+        if order := self._orders.pop(assignment.ticket, None):
+            worker.order(order)
 
     def _retire_workers(self) -> None:
         for worker in self._workers.values():
             if worker.retired:
                 continue
-            wanted = self._keep_warm or self._scheduler.waiting(_Group(worker.build, False))
+            wanted = self._keep_warm or self._scheduler.waiting(_group_of(worker))
             if not worker.assignments and (worker.request or not wanted):
                 worker.retire()
             elif self._inbox.empty() and worker.is_overdue():
@@ -200,8 +238,8 @@ class LocalExecutor:
                 self._outbox.append(item)
 
     def _give_up(self, unavailable: Unavailable) -> None:
-        for alone in (False, True):
-            for task in self._scheduler.drop(_Group(unavailable.build, alone)):
+        for alone, spans in itertools.product((False, True), repeat=2):
+            for task in self._scheduler.drop(_Group(unavailable.build, alone, spans)):
                 del self._waiting[task.ticket]
         self._outbox.append(unavailable)
 
@@ -220,7 +258,7 @@ class LocalExecutor:
 
     def _worker_ready(self, worker: Worker, ready: protocol.Ready) -> None:
         worker.ready = True
-        del self._failed_starts[worker.build]
+        del self._failed_starts[_group_of(worker)]
         environment = self._environments[worker.build]
         stack = SuiteStack(
             environment=environment.name,
@@ -234,11 +272,12 @@ class LocalExecutor:
         if ready["cold"]:
             self._notice(f"{worker.build}: ranks start cold, which is slower, because {ready['cold']}")
         if worker.request:
-            worker.run(worker.assignments[worker.request["ticket"]], worker.request)
+            self._run(worker, worker.assignments[worker.request["ticket"]], worker.request)
 
     def _worker_ended(self, worker: Worker, ended: WorkerEnded) -> None:
         for ticket in worker.assignments:
             self._scheduler.finish(ticket)
+        worker.remove_shared_folders()
         if worker.retired and not worker.stuck:
             return
         if isinstance(ended.error, BuildError):
@@ -247,14 +286,14 @@ class LocalExecutor:
             raise ended.error
         lost = list(worker.assignments.values())
         if not worker.ready and not worker.request:
-            self._failed_starts[worker.build] += 1
+            self._failed_starts[_group_of(worker)] += 1
             # An import that raises or hangs will do so again; one that was killed may succeed next time.
             will_repeat = worker.import_timed_out(ended) or ended.code == 1
-            if will_repeat or self._failed_starts[worker.build] >= _START_ATTEMPTS:
-                lost = [self._waiting.pop(task.ticket) for task in self._scheduler.drop(_Group(worker.build, False))]
+            if will_repeat or self._failed_starts[_group_of(worker)] >= _START_ATTEMPTS:
+                lost = [self._waiting.pop(task.ticket) for task in self._scheduler.drop(_group_of(worker))]
         for assignment in lost:
             # Any of the cells that shared the worker may have ended it. Running each alone shows which one did.
-            if len(worker.assignments) > 1 and assignment.ticket not in worker.failing:
+            if len(worker.assignments) > 1 and assignment.ticket not in worker.failing and not assignment.part:
                 self._notes[assignment.ticket] = f"ran again in a worker of its own, as a shared one ended ({ended})"
                 self._queue(assignment, alone=True)
             else:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import queue
+import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from trainmatrix.execution.executor import Assignment, Lost
 from trainmatrix.runtimes.interface import Ending, Environment, WorkerProcess
 from trainmatrix_kit.wire import protocol
 
-_KINDS = ("ready", "check", "file", "output", "done")
+_KINDS = ("ready", "check", "file", "output", "waiting", "done")
 
 # A short --timeout is meant for cells, and must not fail a framework's import, which takes seconds.
 LEAST_IMPORT_SECONDS = 30.0
@@ -53,14 +54,14 @@ class WorkerConnection:
         receive: Callable[["WorkerConnection", WorkerOutput], None],
     ) -> None:
         """`receive` is called from another thread, and may block to hold the worker back."""
-        self._receive = receive
+        self._receive, self._spans = receive, start.get("spans", False)
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._stop = threading.Event()
         self.send(start)
         self._thread = threading.Thread(target=self._serve, args=(environment, env, gpus), daemon=True)
         self._thread.start()
 
-    def send(self, request: protocol.Start | protocol.Run) -> None:
+    def send(self, request: protocol.Start | protocol.Run | protocol.Go | protocol.Cancel) -> None:
         self._outbox.put(json.dumps(request).encode() + b"\n")
 
     def stop(self) -> None:
@@ -72,7 +73,7 @@ class WorkerConnection:
 
     def _serve(self, environment: Environment, env: Mapping[str, str], gpus: Sequence[str]) -> None:
         try:
-            with environment.worker(env, gpus) as process:
+            with environment.worker(env, gpus, spans=self._spans) as process:
                 ended = self._exchange(process)
         except Exception as error:
             ended = WorkerEnded(error=error)
@@ -117,6 +118,8 @@ class Worker:
     build: str
     connection: WorkerConnection
     import_seconds: float
+    # Whether it is for cells that span nodes.
+    spans: bool = False
     # Set for a worker that runs a single cell: that cell's request, which is sent once the worker is ready.
     request: protocol.Run | None = None
     ready: bool = False
@@ -130,8 +133,15 @@ class Worker:
 
     def run(self, assignment: Assignment, request: protocol.Run) -> None:
         self.assignments[assignment.ticket] = assignment
-        self._deadlines[assignment.ticket] = time.monotonic() + assignment.planned.timeout
         self.connection.send(request)
+        # A part waits for the other nodes, which may still be building, and its time counts from its order.
+        if not assignment.part:
+            self._deadlines[assignment.ticket] = time.monotonic() + assignment.planned.timeout
+
+    def order(self, order: protocol.Go | protocol.Cancel) -> None:
+        seconds = self.assignments[order["ticket"]].planned.timeout if order["kind"] == "go" else 0.0
+        self._deadlines[order["ticket"]] = time.monotonic() + seconds
+        self.connection.send(order)
 
     def release(self, ticket: int) -> None:
         del self.assignments[ticket]
@@ -141,6 +151,12 @@ class Worker:
     def retire(self) -> None:
         self.retired = True
         self.connection.stop()
+
+    def remove_shared_folders(self) -> None:
+        """Once it has ended: those of the cells that it did not finish."""
+        for part in (assignment.part for assignment in self.assignments.values()):
+            if part and part["shared"]:
+                shutil.rmtree(part["shared"], ignore_errors=True)
 
     def is_overdue(self) -> bool:
         due = min(self._deadlines.values(), default=math.inf) if self.ready else self.started + self.import_seconds

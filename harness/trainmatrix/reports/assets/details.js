@@ -77,6 +77,7 @@ function checkView(check) {
     check.losses && lossPlot(check.losses),
     check.profile && profilePlots(check.profile),
     check.tracked && pairs(Object.entries(check.tracked).map(([name, { value }]) => [name, value?.toPrecision(5) ?? "not finite"])),
+    check.speed && pairs(Object.entries(check.speed).map(([name, { value, unit }]) => [name, `${Number(value.toPrecision(3))} ${unit}`])),
     check.evidence && pairs(Object.entries(check.evidence)),
     check.details && fold("Traceback and output", element("pre", "", check.details)),
   );
@@ -96,10 +97,11 @@ function logView({ rank, path, text }) {
 
 function attemptView(attempt, again, terms) {
   const facts = [
-    attempt.node && ["machine", attempt.node],
+    attempt.nodes ? ["machines", attempt.nodes.join(", ")] : attempt.node && ["machine", attempt.node],
     attempt.gpus && ["GPUs", attempt.gpus.join(", ")],
     ...(attempt.shims ?? []).map((shim) => ["shim", shim]),
     ...(attempt.skipped_modules ?? []).map((module) => ["skipped whole, or for a missing package", module]),
+    ...(attempt.speed ?? []).map((change) => ["against the baseline", change]),
     ...(attempt.notes ?? []).map((note) => ["note", note]),
   ].filter(Boolean);
   const sought = (check) => Number(terms.some((term) => check.name.toLowerCase().includes(term)));

@@ -31,7 +31,7 @@ const outcomes = () => (state.show ?? "").split(",").filter(Boolean);
 const visible = (tile) => !tile.classList.contains("out");
 
 function searchable(cell) {
-  cell.text ??= [cell.id, cell.outcome, cell.reason, cell.node, cell.gpus, cell.shims, cell.notes, cell.skipped_modules]
+  cell.text ??= [cell.id, cell.outcome, cell.reason, cell.node, cell.nodes, cell.gpus, cell.shims, cell.notes, cell.skipped_modules]
     .concat(cell.checks.map((check) => [check.classname, check.name, check.message]))
     .flat()
     .join("\n")
@@ -189,4 +189,8 @@ byId("theme").addEventListener("click", () => {
   root.theme = dark ? "light" : "dark";
 });
 addEventListener("popstate", readAddress);
+if (data.scan?.links.length) {
+  byId("nodes").append(...nodesView(data.scan));
+  byId("nodes").hidden = false;
+}
 readAddress();

@@ -25,7 +25,14 @@ from trainmatrix.runtimes.containers.commands import CommandLauncher
 from trainmatrix.runtimes.containers.engine import connect
 from trainmatrix.runtimes.containers.engines import DockerRuntime, EngineRuntime, PodmanRuntime
 from trainmatrix.runtimes.containers.runtime import ContainerRuntime
-from trainmatrix.runtimes.containers.specs import HOSTS, ContainerImage, ContainerSpec, bind_sources, mount_option
+from trainmatrix.runtimes.containers.specs import (
+    HOSTS,
+    INFINIBAND,
+    ContainerImage,
+    ContainerSpec,
+    bind_sources,
+    mount_option,
+)
 from trainmatrix.runtimes.interface import Origin
 from trainmatrix.stacks.cache import building, cache_folder, using
 from trainmatrix.stacks.exports import ARCHIVE, Entry, Export
@@ -62,7 +69,7 @@ class Apptainer(CommandLauncher):
 
     @contextmanager
     def _prepared(self, spec: ContainerSpec) -> Iterator[tuple[list[str], dict[str, str]]]:
-        mode = self._mode(spec.image)
+        mode = [option for option in self._mode(spec.image) if not (spec.spans and option in _NO_NETWORK)]
         with tempfile.TemporaryDirectory(prefix="trainmatrix-", ignore_cleanup_errors=True) as name:
             scratch = Path(name)
             binds = bind_sources(spec, scratch)
@@ -80,6 +87,8 @@ def options(spec: ContainerSpec, binds: dict[str, Path], scratch: Path) -> list[
         # Without --workdir, /tmp would be a few megabytes of memory.
         *("--containall", "--no-eval", f"--workdir={scratch}/work", f"--home={scratch}/home:{_HOME}"),
         *(mount_option(target, source) for target, source in binds.items()),
+        *([mount_option(str(spec.shared), spec.shared.resolve(), writable=True)] if spec.shared else []),
+        *([f"--bind={INFINIBAND}"] if spec.infiniband() else []),
         *(["--nv"] if spec.gpus else []),
         f"--pwd={spec.workdir or '/'}",
         spec.image,

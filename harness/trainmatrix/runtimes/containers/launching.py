@@ -70,21 +70,27 @@ def host_config(engine: Engine, spec: ContainerSpec, mounted: Mapping[str, Path]
     return engine.api.create_host_config(
         auto_remove=True,
         init=True,
-        network_mode="none",
-        extra_hosts=HOSTS,
+        network_mode="host" if spec.spans else "none",
+        extra_hosts=None if spec.spans else HOSTS,
+        devices=[f"{device}:{device}:rw" for device in spec.infiniband()] or None,
         cap_drop=["ALL"],
-        cap_add=["DAC_OVERRIDE"] if spec.mounts else None,
+        cap_add=["DAC_OVERRIDE"] if spec.has_own_files else None,
         group_add=spec.groups(rootless=engine.rootless) or None,
         # SELinux's policy for containers denies NVIDIA's device files, and the user's own files.
         security_opt=[
             "no-new-privileges",
-            *(["label=disable"] if engine.selinux and (spec.gpus or spec.mounts) else []),
+            *(["label=disable"] if engine.selinux and (spec.gpus or spec.spans or spec.mounts) else []),
         ],
         shm_size=shared_memory(engine.memory),
-        mounts=[Mount(target, str(path.resolve()), type="bind", read_only=True) for target, path in mounted.items()],
+        mounts=[
+            *(Mount(target, str(path.resolve()), type="bind", read_only=True) for target, path in mounted.items()),
+            *([Mount(str(spec.shared), str(spec.shared.resolve()), type="bind")] if spec.shared else []),
+        ],
         device_requests=gpu_requests(engine, spec.gpus) or None,
-        # NCCL and offloading pin memory. A rootless engine may not raise the limit.
-        ulimits=[Ulimit(name="memlock", soft=-1, hard=-1)] if spec.gpus and not engine.rootless else None,
+        # NCCL, InfiniBand and offloading pin memory. A rootless engine may not raise the limit.
+        ulimits=[Ulimit(name="memlock", soft=-1, hard=-1)]
+        if (spec.gpus or spec.infiniband()) and not engine.rootless
+        else None,
         # The worker's output is the protocol, which the engine need not also write to disk.
         log_config=LogConfig(type="none"),
     )
@@ -107,7 +113,9 @@ def created(engine: Engine, spec: ContainerSpec, check: Callable[[], None] = lam
     """
     mounted = {target: path for target, path in spec.folders.items() if _can_mount(engine, path)}
     copied = {target: path for target, path in spec.folders.items() if target not in mounted}
-    (mounted if engine.shares_files else copied).update({str(path): path for path in spec.mounts})
+    (mounted if engine.shares_files else copied).update(
+        {str(path): path for path in spec.mounts if path != spec.shared}
+    )
     check()
     with asking("create a container"):
         container: str = engine.api.create_container(
@@ -115,7 +123,7 @@ def created(engine: Engine, spec: ContainerSpec, check: Callable[[], None] = lam
             list(spec.command[1:]),
             entrypoint=list(spec.command[:1]),
             healthcheck={"test": ["NONE"]},
-            hostname=HOSTNAME,
+            hostname=None if spec.spans else HOSTNAME,
             user=spec.user(rootless=engine.rootless),
             working_dir=spec.workdir,
             environment=variables(engine, spec),

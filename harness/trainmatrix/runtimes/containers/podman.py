@@ -86,12 +86,15 @@ class Podman(CommandLauncher):
 
     def options(self, spec: ContainerSpec, binds: dict[str, Path]) -> list[str]:
         user = spec.user(rootless=self.rootless)
+        alone = ("--network=none", f"--hostname={HOSTNAME}", *(f"--add-host={host}" for host in HOSTS))
         return [
             *("--rm", "--interactive", "--pull=never", "--log-driver=none", "--no-healthcheck", "--http-proxy=false"),
-            *("--network=none", f"--hostname={HOSTNAME}", *(f"--add-host={host}" for host in HOSTS)),
+            *(("--network=host", "--uts=host") if spec.spans else alone),
+            *(f"--device={device}" for device in spec.infiniband()),
+            *([mount_option(str(spec.shared), spec.shared.resolve(), writable=True)] if spec.shared else []),
             # Under SELinux a container could read a mount only if the user's files were labelled anew.
             *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable"),
-            *(["--cap-add=DAC_OVERRIDE"] if spec.mounts else []),
+            *(["--cap-add=DAC_OVERRIDE"] if spec.has_own_files else []),
             *(f"--shm-size={shared_memory(self.memory)}", "--pids-limit=-1", *self.limits),
             *(f"--label={RUN_LABEL}={spec.run}", f"--label={OWNER_LABEL}={owner()}"),
             *(mount_option(target, source) for target, source in binds.items()),

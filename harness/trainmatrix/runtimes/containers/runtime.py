@@ -39,6 +39,7 @@ class ContainerEnvironment:
     needs: Needs
     run: str
     mounts: Sequence[Path] = ()
+    shared: Path | None = None
     # Set for an image of the user's.
     python: Python | None = None
     overrides: Overrides = field(default_factory=Overrides)
@@ -56,9 +57,12 @@ class ContainerEnvironment:
     def built(self) -> bool:
         return self.image.built
 
-    def worker(self, env: Mapping[str, str], gpus: Sequence[str]) -> AbstractContextManager[WorkerProcess]:
+    def worker(
+        self, env: Mapping[str, str], gpus: Sequence[str], *, spans: bool = False
+    ) -> AbstractContextManager[WorkerProcess]:
         python = self.python.path if self.python else f"{BIN}/python"
-        return self.launcher.worker(self.container([python, *WORKER_ARGUMENTS], env, gpus))
+        spec = self.container([python, *WORKER_ARGUMENTS], env, gpus)
+        return self.launcher.worker(replace(spec, spans=True, shared=self.shared) if spans else spec)
 
     def shell(self, env: Mapping[str, str], gpus: Sequence[str]) -> int:
         return self.launcher.shell(self.container(_SHELL, env, gpus, tty=sys.stdin.isatty()))
@@ -140,7 +144,12 @@ class ContainerRuntime(ABC):
     def _environment(self, image: ContainerImage, needs: Needs) -> ContainerEnvironment:
         options = self._options
         return ContainerEnvironment(
-            launcher=self._launcher, image=image, needs=needs, run=options.run, mounts=options.mounts
+            launcher=self._launcher,
+            image=image,
+            needs=needs,
+            run=options.run,
+            mounts=options.mounts,
+            shared=options.shared,
         )
 
     def _exported(self, export: Export, entry: Entry, progress: Progress) -> ContainerImage:

@@ -24,6 +24,7 @@ HOSTNAME = "trainmatrix"
 # The second entry is the form in which c10d looks its peers up, with a warning each time that it fails.
 HOSTS = [f"{HOSTNAME}:127.0.0.1", "localhost:::ffff:127.0.0.1"]
 CDI_KIND = "nvidia.com/gpu"
+INFINIBAND = Path("/dev/infiniband")
 
 _TOOLKIT_LIBRARIES = re.compile(r"/usr/local/cuda[^/]*/(lib64|targets/[^/]+/lib)/?")
 _NOT_COPIED = ("__pycache__", ".git", ".nox")
@@ -72,24 +73,35 @@ class ContainerSpec:
     tty: bool = False
     # Whether the image is the user's. It then keeps its own user and home.
     foreign: bool = False
+    # Whether its cells span nodes. It then has this machine's network and name, and may write into `shared`.
+    spans: bool = False
+    shared: Path | None = None
+
+    @property
+    def has_own_files(self) -> bool:
+        """Whether it uses files that may be private to the user."""
+        return bool(self.mounts or self.shared)
+
+    def infiniband(self) -> list[Path]:
+        return sorted(path for path in INFINIBAND.glob("*") if path.is_char_device()) if self.spans else []
 
     def user(self, *, rootless: bool) -> str | None:
         """Mounted files may be private, so they are read as their owner, whom a rootless engine calls root."""
         if self.foreign:
             return None
-        return USER if not self.mounts else "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
+        return USER if not self.has_own_files else "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
 
     def groups(self, *, rootless: bool) -> list[str]:
-        return [] if not self.mounts else ["0"] if rootless else [*map(str, {os.getgid(), *os.getgroups()})]
+        return [] if not self.has_own_files else ["0"] if rootless else [*map(str, {os.getgid(), *os.getgroups()})]
 
     def variables(self) -> dict[str, str]:
-        home = {} if self.foreign else {"HOME": "/tmp" if self.mounts else "/home/trainmatrix"}
+        home = {} if self.foreign else {"HOME": "/tmp" if self.has_own_files else "/home/trainmatrix"}
         # torch asks for the user's name, and a numeric user has none.
         return {**home, "USER": "trainmatrix", "LOGNAME": "trainmatrix", **self.env}
 
 
 class Launcher(Protocol):
-    """Starts containers that have no network but loopback, and can change no file of this machine."""
+    """Starts containers that have no network but loopback, and can change no file of this machine, unless they span."""
 
     def worker(self, spec: ContainerSpec) -> AbstractContextManager[WorkerProcess]: ...
 
@@ -125,9 +137,11 @@ def can_mount(folder: Path) -> bool:
     return True
 
 
-def mount_option(target: str, source: Path) -> str:
+def mount_option(target: str, source: Path, *, writable: bool = False) -> str:
     """For Podman and Apptainer, which read it as a line of CSV."""
-    csv.writer(line := io.StringIO()).writerow(["type=bind", f"src={source}", f"dst={target}", "ro"])
+    csv.writer(line := io.StringIO()).writerow(
+        ["type=bind", f"src={source}", f"dst={target}", *([] if writable else ["ro"])]
+    )
     return f"--mount={line.getvalue().strip()}"
 
 
@@ -135,7 +149,7 @@ def bind_sources(spec: ContainerSpec, scratch: Path) -> dict[str, Path]:
     """For each path in the container, a name in `scratch` for what appears there: a link to it, or else a copy."""
     sources = {}
     for number, (target, path) in enumerate(
-        sorted({**{str(each): each for each in spec.mounts}, **spec.folders}.items())
+        sorted({**{str(each): each for each in spec.mounts if each != spec.shared}, **spec.folders}.items())
     ):
         sources[target] = scratch / str(number)
         if target not in spec.folders or can_mount(path):

@@ -88,7 +88,8 @@ def against_devices(own: Training, accelerator: str) -> list[str]:
     used = [{place for place in devices if place.startswith(accelerator)} for devices in places]
     if not all(used):
         return [f"the cell runs on {accelerator}, and the weights are on {listed(sorted(set().union(*places)))}"]
-    if accelerator == "cuda" and len(set().union(*used)) < own.devices:
+    cards = {(account.host, place) for account, places in zip(own.accounts, used, strict=True) for place in places}
+    if accelerator == "cuda" and len(cards) < own.devices:
         return [f"{own.devices} ranks share {listed(sorted(set().union(*used)))}: choose the device by LOCAL_RANK"]
     return []
 

@@ -33,7 +33,7 @@ class Relay:
         set_by_ray = ("RAY_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
         env = {name: value for name, value in os.environ.items() if not name.startswith(set_by_ray)}
         # Ray kills an actor's children outright. The shell exits at once, so the process is no child and can clean up.
-        command = ["sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-m", "trainmatrix.execution.sites.ray.node"]
+        command = ["sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-m", "trainmatrix.execution.sites.nodes.process"]
         with theirs:
             subprocess.run(
                 [*command, str(theirs.fileno())],

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import math
 import pickle
 import socket
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,12 +14,14 @@ from urllib.parse import urlsplit
 import ray
 
 from trainmatrix.base.errors import MachineryError, UsageError
+from trainmatrix.execution.sites.nodes.cluster import SILENT_SECONDS
+from trainmatrix.execution.sites.nodes.messages import Request
 from trainmatrix.execution.sites.ray import actors
-from trainmatrix.execution.sites.ray.messages import Request
 
 _CONNECT_SECONDS = 10.0
 _LISTEN_SECONDS = 0.05
 _FINISH_SECONDS = 4.5
+_LEAST_BYTES_A_SECOND = 100_000
 
 
 @contextlib.contextmanager
@@ -66,6 +70,8 @@ class NodeConnection:
         # Why the connection can no longer be used.
         self.broken: str | None = None
         self._unsent: list[bytes] = []
+        # When the pending call was made, and the bytes that it carries. The first call also starts the actor.
+        self._asked, self._carried = math.inf, 0
         pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         self._relay = ray.remote(actors.Relay).options(num_cpus=0, scheduling_strategy=pinned).remote()
         self.pending: Any = self._relay.exchange.remote([], _LISTEN_SECONDS)
@@ -84,7 +90,13 @@ class NodeConnection:
         if last_line is not None:
             self.broken = f"trainmatrix ended there ({last_line})"
             return
+        self._asked, self._carried = time.monotonic(), sum(map(len, self._unsent))
         self.pending, self._unsent = self._relay.exchange.remote(self._unsent, _LISTEN_SECONDS), []
+
+    def note_silence(self) -> None:
+        """Ray itself takes minutes to give up a call to a node that is cut off."""
+        if (silent := time.monotonic() - self._asked) > SILENT_SECONDS + self._carried / _LEAST_BYTES_A_SECOND:
+            self.broken = f"it has not answered for {silent:.0f} s"
 
     def finish(self) -> Any:
         self.broken = self.broken or "it was closed"
@@ -99,8 +111,7 @@ def listen(connections: Sequence[NodeConnection], seconds: float, others: Sequen
     ray.wait(awaited, timeout=seconds)
     ready = set(ray.wait(awaited, num_returns=len(awaited), timeout=0)[0])
     for connection in connections:
-        if connection.pending in ready:
-            connection.collect()
+        connection.collect() if connection.pending in ready else connection.note_silence()
     return [other for other in others if other in ready]
 
 

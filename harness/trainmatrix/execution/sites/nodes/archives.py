@@ -1,17 +1,18 @@
-"""Packing suites and local packages for the nodes, which share no file system with the harness."""
+"""Packing suites and local packages for the nodes, which need share no file system with the harness."""
 
 import io
+import os
 import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from trainmatrix.base.errors import BuildError
 from trainmatrix.base.files import walk_sources
 from trainmatrix.config.settings import Settings
-from trainmatrix.config.suites import Suite
-from trainmatrix.execution.sites.ray.messages import SuiteArchive
+from trainmatrix.config.suites import FILE, Suite
+from trainmatrix.execution.sites.nodes.messages import SuiteArchive
 from trainmatrix.planning.plan import Build
 from trainmatrix.stacks.freezes import Freeze, read_freeze
 from trainmatrix.stacks.needs import Needs
@@ -90,6 +91,20 @@ def _archive(suite: Suite, files: Sequence[tuple[Path, Path]]) -> bytes:
         for path, name in files:
             archive.add(path, name, recursive=False)
     return buffer.getvalue()
+
+
+def landmarks(builds: Iterable[Build]) -> dict[Path, int | None]:
+    """By these a node can tell whether it sees this machine's suites, and not an old copy at the same path."""
+    paths = [Path.cwd()]
+    for build in builds:
+        suite = build.suite
+        own = [suite.directory / name for name in (FILE, *(suite.script or ())[:1])]
+        paths += [suite.workdir, *filter(os.path.isfile, own), *filter(None, [build.stack.requirements])]
+    return {path: stamp(path) for path in paths}
+
+
+def stamp(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.is_file() else None
 
 
 def unpack(packed: SuiteArchive, build: Build, root: Path) -> Build:

@@ -1,8 +1,10 @@
 """The process on a node: a local executor for each build that it is sent. It leaves nothing behind but caches."""
 
 import contextlib
+import os
 import pickle
 import queue
+import re
 import sys
 import tempfile
 import threading
@@ -16,13 +18,27 @@ from trainmatrix.base.processes import catch_interruptions
 from trainmatrix.execution.builds import runtime_for
 from trainmatrix.execution.executor import Assignment, Prepared, Unavailable, describe_machine
 from trainmatrix.execution.sites.local import open_local
-from trainmatrix.execution.sites.ray.archives import unpack
-from trainmatrix.execution.sites.ray.messages import AskRuntime, Close, NodeMessage, Open, Request, fingerprint
+from trainmatrix.execution.sites.nodes.archives import stamp, unpack
+from trainmatrix.execution.sites.nodes.messages import (
+    AskFiles,
+    AskRuntime,
+    Close,
+    NodeMessage,
+    Open,
+    Order,
+    Request,
+    fingerprint,
+)
+from trainmatrix.execution.sites.nodes.streams import LineStream
 from trainmatrix.planning.hardware import Hardware, examine
 from trainmatrix.stacks.needs import Overrides
 
 _POLL_SECONDS = 0.05
-# Ray's reservations are the limit, and the node's own scheduler must not add another.
+# Seconds without a word from the harness after which this node takes itself to be cut off, and cleans up.
+_FORSAKEN_SECONDS = 60.0
+# They describe the job step of this process, and frameworks would take them for a rank's.
+_OF_THE_STEP = re.compile(r"SLURMD?_(?!JOB_ID$|CONF|TMPDIR$)|SRUN_|PMIX?_")
+# The harness's reservations are the limit, and the node's own scheduler must not add another.
 _NO_LIMIT = 4096
 
 
@@ -31,7 +47,7 @@ class _BuildRunner(threading.Thread):
 
     def __init__(self, request: Open, send: Callable[[object], None]) -> None:
         super().__init__()
-        self.assignments: queue.SimpleQueue[Assignment] = queue.SimpleQueue()
+        self.assignments: queue.SimpleQueue[Assignment | Order] = queue.SimpleQueue()
         self.closed = threading.Event()
         self._request, self._send = request, send
 
@@ -46,13 +62,14 @@ class _BuildRunner(threading.Thread):
     def _serve(self, root: Path) -> None:
         request = self._request
         sent = request.plan.builds[request.build]
-        build = unpack(request.archive, sent, root)
+        build = unpack(request.archive, sent, root) if request.archive else sent
         given = dict(zip(build.stack.overrides, sent.stack.overrides, strict=True))
         settings, plan = request.settings.replace(jobs=_NO_LIMIT), replace(request.plan, builds={request.build: build})
         with open_local(settings, plan, request.run, keep_warm=True) as local:
             while not self.closed.is_set():
                 while not self.assignments.empty():
-                    local.submit(self.assignments.get())
+                    work = self.assignments.get()
+                    local.order(work.order) if isinstance(work, Order) else local.submit(work)
                 message = local.poll(_POLL_SECONDS)
                 if isinstance(message, Prepared):
                     message = replace(message, overrides=_as_given(message.overrides, given))
@@ -84,20 +101,25 @@ def _runtime_name(request: AskRuntime, hardware: Hardware) -> str | TrainmatrixE
         return error
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection | LineStream) -> None:
     sending = threading.Lock()
 
     def send(what: object) -> None:
+        # A signal that ends this process also kills its ranks, which is no news about their cells.
         with sending, contextlib.suppress(OSError):
-            connection.send_bytes(what if isinstance(what, bytes) else pickle.dumps(what))
+            if not interruption.requested:
+                connection.send_bytes(what if isinstance(what, bytes) else pickle.dumps(what))
 
-    send(fingerprint())
-    hardware = examine()
-    send((hardware, describe_machine(hardware)))
     runners: dict[str, _BuildRunner] = {}
+    started: list[_BuildRunner] = []
     with catch_interruptions() as interruption, contextlib.ExitStack() as stack, contextlib.suppress(EOFError, OSError):
+        send(fingerprint())
+        hardware = examine()
+        send((hardware, describe_machine(hardware)))
         while not interruption.requested:
             if not connection.poll(0.5):
+                if isinstance(connection, LineStream) and connection.silent_for > _FORSAKEN_SECONDS:
+                    break
                 continue
             if not (frame := connection.recv_bytes()):
                 break
@@ -105,6 +127,10 @@ def serve(connection: Connection) -> None:
             match request:
                 case AskRuntime():
                     send(_runtime_name(request, hardware))
+                case AskFiles():
+                    send(all(path.exists() and stamp(path) == seen for path, seen in request.landmarks.items()))
+                case Order():
+                    runners[request.build].assignments.put(request)
                 case Open():
                     runners[request.build] = _BuildRunner(request, send)
                     stack.callback(runners[request.build].closed.set)
@@ -113,13 +139,22 @@ def serve(connection: Connection) -> None:
                     # A runner starts with its first cell, since the local executor builds only what it has cells for.
                     if runners[request.build].ident is None:
                         runners[request.build].start()
+                        started.append(runners[request.build])
                 case Close():
                     runners[request.build].closed.set()
     # The connection closes with this process, which is how the harness knows that the node is clean.
-    for runner in runners.values():
-        if runner.is_alive():
-            runner.join()
+    for runner in started:
+        runner.join()
+
+
+def _standard_streams() -> LineStream:
+    for name in [*filter(_OF_THE_STEP.match, os.environ)]:
+        del os.environ[name]
+    stream = LineStream(0, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return stream
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])) if sys.argv[1:] else _standard_streams())
