@@ -7,7 +7,7 @@ from trainmatrix.base.text import suggest
 from trainmatrix.planning.hardware import Hardware
 from trainmatrix.planning.nvidia import Gpu
 
-_FORM = re.compile(r"(?:([1-9]\d{0,3})x)?([1-9]\d{0,2})x(\S+)", re.IGNORECASE)
+_FORM = re.compile(r"(?:([1-9]\d{0,3})x)?([1-9]\d{0,2})x([a-z]\S*|\d+\.\d)", re.IGNORECASE)
 _BY_CAPABILITY = {
     6.0: "P100",
     7.0: "V100",
