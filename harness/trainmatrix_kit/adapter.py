@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from trainmatrix_kit.job import EVALUATION_SAMPLES as EVALUATION_SAMPLES
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.workloads import Array, Weights
-
-#: The size of the dataset whose evaluation an adapter's `read` gathers. No device count divides it.
-EVALUATION_SAMPLES = 37
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +104,7 @@ class Reading:
 
     #: Two shuffled epochs of `Job.dataset()`. Empty on a rank that reads no data, such as a later pipeline stage.
     epochs: list[list[int]]
-    #: What evaluating `Job.dataset(EVALUATION_SAMPLES)` gathered from all ranks. None if the framework gathers nothing.
+    #: What evaluating `Job.evaluation_samples` samples gathered from all ranks. None if the framework gathers nothing.
     evaluated: list[int] | None = None
 
 

@@ -1,5 +1,6 @@
 """A job: the training that a check asks of an adapter."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,16 @@ from trainmatrix_kit.workloads import IGNORE, Array, Weights, Workload
 
 if TYPE_CHECKING:
     from trainmatrix_kit.traits import Trait
+
+#: The size of the dataset whose evaluation an adapter's `read` gathers, on up to eight devices.
+EVALUATION_SAMPLES = 37
+#: The sizes of jobs are written for up to this many devices, each of which then has a sample of every micro-batch.
+_UNSCALED_DEVICES = 8
+
+
+def scale_for(devices: int) -> int:
+    """The `Job.scale` of a cell: past eight devices, the least at which a batch of eight divides among them."""
+    return 1 if devices <= _UNSCALED_DEVICES else devices // math.gcd(devices, _UNSCALED_DEVICES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +118,9 @@ class Job:
 
     #: The model that is trained, with its initial weights, data and reference.
     workload: Workload = Workload()  # noqa: RUF009 (it is frozen)
+    #: What the numbers of samples were multiplied by, so that batches divide among the cell's devices. It does not
+    #: follow `devices`, because a job that is resharded must go on with the same batches.
+    scale: int = 1
 
     # The fields below keep their defaults unless the adapter offers a trait that sets them.
     #: The names of the job's traits.
@@ -124,6 +138,11 @@ class Job:
     def __post_init__(self) -> None:
         if self.overflowing_sample is not None and "embed.tokens.weight" in self.workload.frozen:
             raise ValueError("an overflow is put into the gradient of embed.tokens.weight, which this workload freezes")
+
+    def scaled(self, **changes: Any) -> "Job":
+        """Like `replace`, but `samples` and `batch_size` are given as for eight devices, and multiplied by `scale`."""
+        sizes = {name: changes[name] * self.scale for name in ("samples", "batch_size") if name in changes}
+        return replace(self, **changes | sizes)
 
     def initial_weights(self) -> Weights:
         """A job that resumes starts from other weights, so that a tensor which is not loaded gives a wrong result."""
@@ -155,7 +174,12 @@ class Job:
         return replace(second, weight_decay=0.0) if isinstance(second, AdamW) else second
 
     def evaluation_batch(self) -> Batch:
-        return self.dataset(16)
+        return self.dataset(16 * self.scale)
+
+    @property
+    def evaluation_samples(self) -> int:
+        """The size of the dataset whose evaluation `read` gathers. It does not divide among several devices."""
+        return EVALUATION_SAMPLES * self.scale
 
     def random_seed(self, rank: int) -> int:
         """The seed for dropout's generator. Like the initial weights, it is different in a job that resumes."""

@@ -1,5 +1,6 @@
 """Traits: the ways in which real training differs from the standard job, and an adapter's offer of them."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -92,8 +93,8 @@ def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any
 
 
 def setting(**fields: Any) -> Callable[[Job], Job]:
-    """A trait's `change` that sets fields of the job."""
-    return lambda job: replace(job, **fields)
+    """A trait's `change` that sets fields of the job, as `Job.scaled` does."""
+    return lambda job: job.scaled(**fields)
 
 
 def _model(**fields: Any) -> Callable[[Job], Job]:
@@ -113,22 +114,37 @@ def _unfreeze(job: Job) -> Job:
     return _events(Event("unfreeze", RESUME_STEP, tensors=names))(job)
 
 
+def _clip(job: Job) -> Job:
+    """The limit is below the norm of every workload's gradient, so that it binds."""
+    # Labels are random, so the norm falls with the root of the batch's size.
+    return replace(job, clip=0.2 / math.sqrt(job.scale))
+
+
+def _overflow(job: Job) -> Job:
+    """The sample is in the second step, and under accumulation the last of its first micro-batch."""
+    # The rate is constant, as frameworks differ on whether a skipped step counts for the schedule.
+    return replace(job, overflowing_sample=24 * job.scale - 1, lr_decay=0.0)
+
+
+def _branch(*, in_second_step: bool) -> Callable[[Job], Job]:
+    """One sample of a step takes the branch: in the first micro-batch, and in the second step in the last."""
+
+    def change(job: Job) -> Job:
+        third_step = 32 * job.scale
+        return _model(branch_samples=(0, *[third_step - 1] * in_second_step, third_step + 1))(job)
+
+    return change
+
+
 # Training
 
 ADAMW = Trait("AdamW", setting(optimizer=AdamW()))
 GROUPS = Trait("two parameter groups", setting(second_group=0.5))
 ACCUMULATION = Trait("accumulation", setting(batch_size=8, accumulation=2))
 SHORT_WINDOW = Trait("a shorter last window", setting(samples=40), needs=[ACCUMULATION])
-#: The limit is below the norm of every workload's gradient, so that it binds.
-CLIPPING = Trait("clipping", setting(clip=0.2))
+CLIPPING = Trait("clipping", _clip)
 GROWING_SCALE = Trait("a growing loss scale", setting(loss_scale=256.0, growth_interval=1), precisions=["fp16"])
-#: The rate is constant, as frameworks differ on whether a skipped step counts for the schedule.
-OVERFLOW = Trait(
-    "an overflow",
-    setting(overflowing_sample=23, lr_decay=0.0),
-    excludes=[CLIPPING, GROWING_SCALE],
-    precisions=["fp16"],
-)
+OVERFLOW = Trait("an overflow", _overflow, excludes=[CLIPPING, GROWING_SCALE], precisions=["fp16"])
 TRAINING = (ADAMW, GROUPS, ACCUMULATION, SHORT_WINDOW, CLIPPING, GROWING_SCALE, OVERFLOW)
 
 # Models
@@ -138,9 +154,8 @@ FROZEN = Trait(
     "frozen weights", _model(frozen=["embed.positions.weight", "blocks.0.attention.key.weight", "head.norm.bias"])
 )
 UNFROZEN = Trait("weights unfrozen mid-run", _unfreeze)
-#: One sample of each step takes the branch: in the first micro-batch, and in the next step in the last.
-UNUSED_ON_RANKS = Trait("a branch unused on some ranks", _model(branch_samples=(0, 31, 33)))
-UNUSED_IN_STEP = Trait("a branch unused in a step", _model(branch_samples=(0, 33)), needs=[UNUSED_ON_RANKS])
+UNUSED_ON_RANKS = Trait("a branch unused on some ranks", _branch(in_second_step=True))
+UNUSED_IN_STEP = Trait("a branch unused in a step", _branch(in_second_step=False), needs=[UNUSED_ON_RANKS])
 CALLED_TWICE = Trait("a module called twice", _model(repeats_block=True))
 BUFFERS = Trait("buffers", _model(buffers=True))
 MODELS = (TIED, FROZEN, UNFROZEN, UNUSED_ON_RANKS, UNUSED_IN_STEP, CALLED_TWICE, BUFFERS)
@@ -184,7 +199,8 @@ def _widen(job: Job) -> Job:
     wide = Workload(**sizes, experts=job.workload.experts)  # type: ignore[arg-type]
     # Its gradients are so small that at SGD's usual rate, rounding the weights to fp32 would spoil their updates.
     optimizer = replace(job.optimizer, lr=1.0) if isinstance(job.optimizer, Sgd) else job.optimizer
-    return replace(job, workload=wide, optimizer=optimizer)
+    # A loss scale shows in the logits' gradient only if it exceeds the step's labels, of which these samples have many.
+    return replace(job, workload=wide, optimizer=optimizer, loss_scale=job.loss_scale * job.scale)
 
 
 #: `test_wide` trains it: 8.5 million parameters, which fill three of DDP's buckets, in heads of 64.

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cache
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ import pytest
 from trainmatrix_kit.adapter import Adapter, Layout, Reading, Trained
 from trainmatrix_kit.cell import Cell
 from trainmatrix_kit.exchange import EveryRankError
-from trainmatrix_kit.job import Job
+from trainmatrix_kit.job import Job, scale_for
 from trainmatrix_kit.loaders import Loaded
 from trainmatrix_kit.resizing import ResizedJob, run_on_extra_ranks
 from trainmatrix_kit.wire.protocol import JOBS, JOBS_VARIABLE
@@ -31,6 +31,7 @@ class Trials:
         _keep_garbage_from_forks()
 
     def job(self, **changes: Any) -> Job:
+        """The cell's standard job. Give `samples` and `batch_size` as for eight devices, or give `scale=1` too."""
         cell = self.cell
         standard = Job(
             strategy=cell.strategy,
@@ -38,8 +39,9 @@ class Trials:
             devices=cell.devices,
             accelerator=cell.accelerator,
             seed=cell.seed,
+            scale=changes.get("scale", scale_for(cell.devices)),
         )
-        return replace(standard, **changes)
+        return standard.scaled(**{"samples": standard.samples, "batch_size": standard.batch_size} | changes)
 
     def layout(self, job: Job) -> Layout:
         return self.adapter.layout(job) if hasattr(self.adapter, "layout") else Layout()

@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from trainmatrix_kit import pytorch, traits
-from trainmatrix_kit.adapter import EVALUATION_SAMPLES, Evidence, Holding, Layout, Reading, Trained
+from trainmatrix_kit.adapter import Evidence, Holding, Layout, Reading, Trained
 from trainmatrix_kit.frameworks import accelerate_cpu, accelerate_state
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.traits import Offer
@@ -261,7 +261,7 @@ def read(job: Job, kind: type[DataParallel]) -> Reading:
     pytorch.seed(job, accelerator.process_index)
     size = job.batch_size // accelerator.num_processes
     training = accelerator.prepare_data_loader(DataLoader(pytorch.Samples(job), size, shuffle=True))
-    evaluation = accelerator.prepare_data_loader(DataLoader(pytorch.Samples(job, EVALUATION_SAMPLES), size))
+    evaluation = accelerator.prepare_data_loader(DataLoader(pytorch.Samples(job, job.evaluation_samples), size))
     return Reading(
         epochs=[_numbers(job, (batch["tokens"] for batch in training)) for _ in range(2)],
         evaluated=_numbers(job, (accelerator.gather_for_metrics(batch["tokens"]) for batch in evaluation)),

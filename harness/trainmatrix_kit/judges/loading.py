@@ -27,12 +27,10 @@ def against_dataset(job: Job, readings: Sequence[Reading]) -> list[str]:
     for rank, reading in enumerate(readings):
         if reading.evaluated is not None:
             where = f"the evaluation gathered on rank {rank}"
-            if wrong := _each_once(where, reading.evaluated, EVALUATION_SAMPLES):
-                return [
-                    *lines,
-                    f"{where} has {len(reading.evaluated)} results for {EVALUATION_SAMPLES} samples",
-                    *wrong,
-                ]
+            # An adapter may evaluate `EVALUATION_SAMPLES` on any number of devices.
+            size = EVALUATION_SAMPLES if len(reading.evaluated) == EVALUATION_SAMPLES else job.evaluation_samples
+            if wrong := _each_once(where, reading.evaluated, size):
+                return [*lines, f"{where} has {len(reading.evaluated)} results for {size} samples", *wrong]
     return lines
 
 
