@@ -18,7 +18,7 @@ from engines import engine_for, join_ranks
 from loading import load, loader_offer
 from offers import offer
 from steps import take_step
-from strategies import is_moe, is_pipeline, offloads, replicas, stages, zero_stage
+from strategies import expert_ranks, is_moe, is_pipeline, offloads, replicas, stages, zero_stage
 
 from trainmatrix_kit.adapter import Layout, Reading, Trained
 from trainmatrix_kit.frameworks.deepspeed_engine import Engine, Observer, loss_scale, master_weights, working_copies
@@ -35,7 +35,7 @@ def layout(job: Job) -> Layout:
     # A bf16 pipeline gets DeepSpeed's BF16_Optimizer, which shards its state even without ZeRO.
     sharded_optimizer = zero >= 1 or (is_pipeline(job) and job.precision == "bf16")
     return Layout(
-        parameter_shards=job.devices if zero == 3 or is_moe(job) else stages(job),
+        parameter_shards=job.devices if zero == 3 else expert_ranks(job) if is_moe(job) else stages(job),
         # By the time of the step, ZeRO-1 too has dropped the gradients of the other ranks' shards.
         gradient_shards=job.devices if zero >= 1 else stages(job),
         optimizer_shards=job.devices if sharded_optimizer else stages(job),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from deepspeed.moe import sharded_moe
 from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
+from strategies import expert_ranks
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -39,7 +40,7 @@ class _Spread(nn.Module):
     def __init__(self, job: Job, mixture: Mixture) -> None:
         super().__init__()
         count, self.width = job.workload.experts, job.workload.width
-        size = job.devices // 2 if job.has(options.FEWER_EXPERT_RANKS) else job.devices
+        size = expert_ranks(job) // 2 if job.has(options.FEWER_EXPERT_RANKS) else expert_ranks(job)
         self.router_input = mixture.router_input
         self.moe = MoE(
             self.width + count,

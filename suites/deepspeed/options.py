@@ -36,7 +36,8 @@ def _zero_key(key: str, value: object, **more: Any) -> Trait:
 
 def _branch_on_all_ranks(job: Job) -> Job:
     """Whole micro-batches take the branch: the first of step 1, none of step 2, and the last of step 3."""
-    workload = replace(job.workload, branch_samples=(*range(8), *range(40, 48)))
+    size = 8 * job.scale
+    workload = replace(job.workload, branch_samples=(*range(size), *range(5 * size, 6 * size)))
     return replace(job, workload=workload, zero_if_unused=True)
 
 

@@ -31,6 +31,11 @@ def is_pipeline(job: Job) -> bool:
     return job.strategy.startswith("pipeline")
 
 
+def expert_ranks(job: Job) -> int:
+    """The ranks over which the experts are spread. Further ranks hold replicas of them."""
+    return min(job.workload.experts, job.devices)
+
+
 def stages(job: Job) -> int:
     return min(2, job.devices) if is_pipeline(job) else 1
 

@@ -18,7 +18,7 @@ from trainmatrix_kit.traits import with_traits
 from trainmatrix_kit.workloads.reference import reference
 
 
-@pytest.mark.cells("*/zero1/*/[248]")
+@pytest.mark.cells("*/zero1/*/*[2468]")
 def test_gradients_accumulate_whole(trials):
     """ZeRO-1 keeps whole gradients between micro-batches. `test_accumulation` requires that higher stages keep none."""
     job = trials.job(accumulation=2, steps=1)

@@ -34,7 +34,7 @@ def test_same_as_plain_torch(trials):
     require(differences(trials, "a plain torch loop"))
 
 
-@pytest.mark.cells("*/ddp/*/[248]", "*/ddp-spawn/*/[248]")
+@pytest.mark.cells("*/ddp/*/*[2468]", "*/ddp-spawn/*/*[2468]")
 def test_same_as_plain_ddp(trials):
     """The weights change, and end bit-identical to plain DistributedDataParallel with a DistributedSampler."""
     require(differences(trials, "plain DDP"))

@@ -30,7 +30,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from trainmatrix_kit import pytorch, traits
-from trainmatrix_kit.adapter import EVALUATION_SAMPLES, Holding, Reading, Trained
+from trainmatrix_kit.adapter import Holding, Reading, Trained
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.workloads import IGNORE
 
@@ -66,7 +66,7 @@ class LitTransformer(LightningModule):
         return trainer_data.validation_loader(self.job)
 
     def predict_dataloader(self) -> DataLoader:
-        return DataLoader(pytorch.Samples(self.job, EVALUATION_SAMPLES), batch_size=4)
+        return DataLoader(pytorch.Samples(self.job, self.job.evaluation_samples), batch_size=4)
 
     def configure_optimizers(self) -> list[dict[str, Any]]:
         groups = pytorch.parameter_groups(self.job, self.named_parameters())

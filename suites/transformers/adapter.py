@@ -14,7 +14,6 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import get_last_checkpoint
 
 from trainmatrix_kit import Cell, Job, Layout, Offer, Reading, Trained
-from trainmatrix_kit.adapter import EVALUATION_SAMPLES
 from trainmatrix_kit.loaders import Loaded
 from trainmatrix_kit.pytorch import Samples
 
@@ -97,7 +96,7 @@ class TrainerAdapter:
         trainer = JobTrainer(job, model, Samples(job), self._output, max_steps=-1, num_train_epochs=2)
         trainer.train()
         seen = model.witness.samples
-        predicted = trainer.predict(Samples(job, EVALUATION_SAMPLES)).predictions
+        predicted = trainer.predict(Samples(job, job.evaluation_samples)).predictions
         return Reading(
             epochs=[seen[: len(seen) // 2], seen[len(seen) // 2 :]], evaluated=job.workload.identify(predicted)
         )
