@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from trainmatrix_kit.job import Job
 from trainmatrix_kit.traits import Trait, setting
 
 #: Under `OWN_SAMPLER` and `OWN_BATCH_SAMPLER` the dataset has this many times `Job.samples`.
@@ -24,6 +25,11 @@ class Loaded:
     batches: list[LoadedBatch]
 
 
+def _ragged(job: Job) -> Job:
+    # A multiple of 59 lacks less than a sample for each rank, so a sampler's padding would leave no last batch to drop.
+    return job.scaled(samples=59 if job.scale == 1 else 53)
+
+
 SHUFFLING = Trait("shuffling", setting(shuffle=True))
 #: In epoch `e`, as `set_epoch` tells it, the sampler gives the `Job.samples` numbers from `e * Job.samples` on.
 OWN_SAMPLER = Trait("a sampler of one's own", excludes=[SHUFFLING])
@@ -34,7 +40,7 @@ WORKERS = Trait("loader workers", ration=2)
 PERSISTENT_WORKERS = Trait("persistent workers", needs=[WORKERS])
 #: The loader's own `state_dict` carries the position across a resume.
 STATEFUL = Trait("a stateful loader")
-RAGGED = Trait("a length that does not divide", setting(samples=59))
+RAGGED = Trait("a length that does not divide", _ragged)
 DROP_LAST = Trait("drop_last", needs=[RAGGED])
 #: The check asks for further jobs: with another `seed`, and with `save_to` and `resume_from`.
 SECOND_SEED = Trait("a second seed")

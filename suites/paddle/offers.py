@@ -61,6 +61,9 @@ def for_loading(job: Job) -> Offer:
         # Each worker drops a last batch of its own.
         (loaders.ITERABLE, loaders.WORKERS, loaders.DROP_LAST),
     ]
+    if job.scale > 1:
+        # The sampler pads before it shuffles, so of the many repeats on these devices some miss the dropped batch.
+        conflicts.append((loaders.SHUFFLING, loaders.DROP_LAST))
     # A persistent loader sleeps for half a second between epochs.
     common = [replace(trait, costly=trait == loaders.PERSISTENT_WORKERS) for trait in loaders.COMMON]
     # Without shuffling, only the workers draw anything from the seed.

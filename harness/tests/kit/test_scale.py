@@ -97,6 +97,12 @@ def test_a_loader_has_four_batches_an_epoch_and_every_sample_is_known(devices, t
 
 
 @many
+def test_padding_among_the_ranks_leaves_a_last_batch_to_drop(devices):
+    job = job_on(devices, loaders.DROP_LAST)
+    assert (job.samples + -job.samples % devices) % job.batch_size
+
+
+@many
 def test_particular_samples_keep_their_places(devices):
     job = job_on(devices, traits.ACCUMULATION, traits.OVERFLOW, traits.UNUSED_ON_RANKS, samples=48, steps=3)
     assert places(job, [job.overflowing_sample]) == [(1, 0, devices - 1)]
