@@ -9,7 +9,17 @@ from trainmatrix_kit import traits
 from trainmatrix_kit.cell import IN_STEP
 from trainmatrix_kit.exploring import explore
 from trainmatrix_kit.job import AdamW, Job
-from trainmatrix_kit.judges import arithmetic, combined, effect, identity, loaders, loading, recomputation, scaling
+from trainmatrix_kit.judges import (
+    arithmetic,
+    combined,
+    effect,
+    identity,
+    loaders,
+    loading,
+    placement,
+    recomputation,
+    scaling,
+)
 from trainmatrix_kit.trials import Trials
 from trainmatrix_kit.workloads.reference import reference
 
@@ -51,12 +61,18 @@ def test_matches_reference(trials: Trials) -> None:
 
 
 def test_took_effect(trials: Trials) -> None:
-    """The precision, world size, devices, sharding and offload were observed."""
+    """The precision, world size, devices, nodes, sharding and offload were observed."""
     job = trials.job()
     trained = trials.train(job)
     layout = trials.layout(job)
     trials.cell.record(**effect.summary(job, layout, trained))
-    _require(trials, effect.against_layout(job, layout, trained) + arithmetic.precision_shows(job, trained))
+    evidence = [account.evidence for account in trained]
+    # A pipeline's step has several batches.
+    steps = [seen.batch_times[:: max(len(seen.batch_times) // job.steps, 1)] for seen in evidence]
+    placement.record_cost(trials.cell, steps, [seen.peak_memory for seen in evidence])
+    hosts = trials.cell.hosts() if trials.cell.nodes > 1 else []
+    wrong = effect.against_layout(job, layout, trained, hosts) + placement.against_nodes(trials.cell, hosts)
+    _require(trials, wrong + arithmetic.precision_shows(job, trained))
 
 
 def test_ranks_agree(trials: Trials) -> None:

@@ -5,14 +5,15 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
 
+from trainmatrix_kit import loaders
 from trainmatrix_kit.cell import FURTHER_FAILURES, IN_STEP, ONLY_RAISED, Cell
 from trainmatrix_kit.combining import Combination, Cover
-from trainmatrix_kit.exchange import EveryRankError
+from trainmatrix_kit.exchange import NO_SHARED_FOLDER, EveryRankError
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.phrases import listed
 from trainmatrix_kit.traits import MORE_DEVICES, NEW_PROCESSES, Offer, Trait, with_traits
@@ -52,6 +53,7 @@ def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) 
     asked = [name.strip() for name in os.environ.get(ONLY_VARIABLE, "").split(";") if name.strip()]
     if not (asked or cell.thorough or cell.leading_devices in (0, cell.devices)):
         pytest.skip(f"the cell of {cell.leading_devices} devices tries traits; with --thorough every cell does")
+    offer = offer if cell.shares_files else _without_checkpoints(offer, job)
     reasons = {trait: _why_not(cell, offer, trait, asked=bool(asked)) for trait in (*offer.traits, *offer.declined)}
     search = _Search(cell, job, Cover([one for one in offer.traits if not reasons[one]], offer.conflicts), judge)
     if not search.cover.traits:
@@ -66,6 +68,13 @@ def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) 
         pass
     search.record({trait.name: why for trait, why in reasons.items() if why and _means_something(cell, trait)})
     search.report()
+
+
+def _without_checkpoints(offer: Offer, job: Job) -> Offer:
+    def saves(trait: Trait) -> bool:
+        return trait == loaders.RESUME or any(event.kind == "save" for event in trait.change(job).events)
+
+    return replace(offer, declined={**dict.fromkeys(filter(saves, offer.traits), NO_SHARED_FOLDER), **offer.declined})
 
 
 def _has_time(cell: Cell) -> bool:

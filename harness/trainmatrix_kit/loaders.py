@@ -26,8 +26,8 @@ class Loaded:
 
 
 def _ragged(job: Job) -> Job:
-    # A multiple of 59 lacks less than a sample for each rank, so a sampler's padding would leave no last batch to drop.
-    return job.scaled(samples=59 if job.scale == 1 else 53)
+    # On eight devices or more, a sampler's padding would fill 59 up to whole batches, and leave none to drop.
+    return job.scaled(samples=59 if job.devices < 8 else 53)
 
 
 SHUFFLING = Trait("shuffling", setting(shuffle=True))

@@ -1,5 +1,6 @@
 """What Fabric and the Trainer both leave to their user: seeds, random states, the optimizer and DDP's arguments."""
 
+import os
 from typing import Any
 
 import lightning
@@ -46,3 +47,9 @@ def optimizer_holding(optimizer: Any) -> Holding:
 def ddp_arguments(job: Job) -> dict[str, Any]:
     toggled = {"find_unused_parameters": True} if job.has(options.TOGGLING) else {}
     return pytorch.ddp_settings(job) | toggled | job.options.get("ddp", {})
+
+
+def placement(job: Job) -> dict[str, int]:
+    """Lightning counts the devices of one node."""
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
+    return {"devices": job.devices // nodes, "num_nodes": nodes}

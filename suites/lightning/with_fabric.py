@@ -20,6 +20,7 @@ from state import (
     ddp_arguments,
     optimizer_for,
     optimizer_holding,
+    placement,
     random_states,
     restore_random_state,
     seed_rank,
@@ -54,7 +55,7 @@ def fabric_for(job: Job) -> Fabric:
         strategy = "auto" if job.strategy == "single" else DDPStrategy(start_method=start_method, **ddp)
         if shims.needs_plugin(job):
             settings = {"plugins": MixedPrecision(precision, "cpu")}
-    return Fabric(accelerator=job.accelerator, devices=job.devices, strategy=strategy, **settings)
+    return Fabric(accelerator=job.accelerator, strategy=strategy, **placement(job), **settings)
 
 
 def train(fabric: Fabric, job: Job) -> Trained:

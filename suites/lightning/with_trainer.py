@@ -16,7 +16,7 @@ from lightning.pytorch import plugins
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
-from state import (
+from state import placement, (
     PRECISIONS,
     ddp_arguments,
     optimizer_for,
@@ -238,7 +238,7 @@ def _trainer(job: Job, disk: trainer_events.SlowDisk) -> Trainer:
         settings["accumulate_grad_batches"] = job.accumulation
     return Trainer(
         accelerator=job.accelerator,
-        devices=job.devices,
+        **placement(job),
         strategy=DDPStrategy(**ddp_arguments(job)) if job.strategy == "trainer-ddp" else "auto",
         gradient_clip_val=None if job.has(options.MANUAL) or job.has(options.OWN_CLIPPING) else job.clip,
         callbacks=callbacks,

@@ -18,7 +18,7 @@ from paddle import Tensor
 from paddle.io import DataLoader, Dataset, DistributedBatchSampler
 from strategies import Single, strategy_for
 
-from trainmatrix_kit import Evidence, Job, Layout, Reading, Trained, traits
+from trainmatrix_kit import Evidence, Job, Layout, Reading, Trained, machine, traits
 from trainmatrix_kit.job import Event
 from trainmatrix_kit.workloads import IGNORE, Array
 
@@ -124,6 +124,8 @@ def _train(job: Job, strategy: Single) -> Trained:
         matmul_dtypes=frozenset(transformer.witness.matmul_dtypes),
         matmul_devices=frozenset(transformer.witness.matmul_devices),
         logit_gradient=transformer.witness.logit_gradient,
+        batch_times=tuple(transformer.witness.batch_times),
+        peak_memory=paddle.device.cuda.max_memory_allocated() if job.accelerator == "cuda" else machine.peak_memory(),
         ranks=ranks,
         backend=backend,
         observed=frozenset(transformer.witness.observed),

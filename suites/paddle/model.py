@@ -1,5 +1,6 @@
 """The workload as a Paddle layer. It records the samples it sees, and the dtype and device of its matrix products."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ class Witness:
     matmul_dtypes: set[str] = field(default_factory=set)
     matmul_devices: set[str] = field(default_factory=set)
     samples: list[int] = field(default_factory=list)
+    batch_times: list[float] = field(default_factory=list)
     logit_gradient: float | None = None
     #: The names of the traits that were seen at work.
     observed: set[str] = field(default_factory=set)
@@ -69,6 +71,7 @@ class Embed(nn.Layer):
         samples = self.workload.identify(local(tokens).numpy())
         if self.training:
             self.witness.samples += samples
+            self.witness.batch_times.append(time.perf_counter())
         if self.training and self.overflowing_sample is not None:
             # All ranks must run the same operations on a distributed tensor, so the ranks without the sample add zeros.
             overflow = np.zeros((len(samples), self.workload.length, self.workload.width), "float32")

@@ -5,13 +5,16 @@ import os
 import paddle
 import paddle.distributed as dist
 
+from trainmatrix_kit.launcher import ADDRESSES
 from trainmatrix_kit.ports import await_listener
 
 
 def join_ranks(accelerator: str) -> None:
     rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
     address = os.environ["MASTER_ADDR"]
-    endpoints = [f"{address}:{port + other}" for other in range(size)]
+    hosts, nodes = os.environ.get(ADDRESSES, address).split(","), int(os.environ.get("GROUP_WORLD_SIZE", 1))
+    # Only the first is listened on. The others give the ranks their names.
+    endpoints = [f"{hosts[other * nodes // size]}:{port + other}" for other in range(size)]
     os.environ.update(
         PADDLE_TRAINER_ID=str(rank),
         PADDLE_TRAINERS_NUM=str(size),

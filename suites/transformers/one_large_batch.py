@@ -32,7 +32,7 @@ def next_token_loss(logits: Tensor, labels: Tensor) -> Tensor:
 def differences(cell: Cell, job: Job, build: Build, dataset: Dataset, loss: Loss, layer: str) -> list[str]:
     """What is wrong with the Trainer's logged losses and updates, on any rank. FSDP wraps each `layer`."""
     wrapping = {"fsdp_config": {"transformer_layer_cls_to_wrap": [layer]}} if job.strategy.startswith("fsdp") else {}
-    trainer = JobTrainer(job, build(job), dataset, cell.directory(), **wrapping)
+    trainer = JobTrainer(job, build(job), dataset, cell.local_directory(), **wrapping)
     trainer.train()
     return compared(cell, job, build, dataset, loss, TrainingResult(whole_weights(trainer), trainer.history.losses))
 

@@ -54,7 +54,9 @@ def test_fsdp_config_arrives(trials, cell, version, config):
     model = library_models.classifier(replace(job, seed=job.seed + cell.rank))
     probe = FsdpProbe(cell, model)
     fsdp_config = {"version": version, **BY_CLASS, **config}
-    trainer = JobTrainer(job, model, library_models.sentence_pairs(job), cell.directory(), fsdp_config=fsdp_config)
+    trainer = JobTrainer(
+        job, model, library_models.sentence_pairs(job), cell.local_directory(), fsdp_config=fsdp_config
+    )
     trainer.train()
 
     seen = probe.settings(trainer)
@@ -76,7 +78,9 @@ def test_wraps_by_layer_class(trials, cell, version, policy):
         # The Trainer falls back on this list, which would hide a policy that is lost on the way.
         model._no_split_modules = ["BertPooler"]
     fsdp_config = {"version": version, **POLICIES[policy]}
-    trainer = JobTrainer(job, model, library_models.sentence_pairs(job), cell.directory(), fsdp_config=fsdp_config)
+    trainer = JobTrainer(
+        job, model, library_models.sentence_pairs(job), cell.local_directory(), fsdp_config=fsdp_config
+    )
     trainer.train()
     units = list(fsdp_units(trainer.model))
     cell.record(units=units)
@@ -88,7 +92,7 @@ def test_wraps_by_layer_class(trials, cell, version, policy):
 def test_offload_is_on(trials, cell):
     """On CPU ranks a tensor's device cannot show offload, so this inspects the FSDP units after training."""
     job = trials.job(steps=1)
-    trainer = JobTrainer(job, LanguageModel(job), Samples(job), cell.directory())
+    trainer = JobTrainer(job, LanguageModel(job), Samples(job), cell.local_directory())
     trainer.train()
     units = {name: offloads(unit) for name, unit in fsdp_units(trainer.model).items()}
     assert set(units.values()) == {True}, f"not every unit of FSDP offloads: {units}"

@@ -37,7 +37,7 @@ def split_llama(cell, job):
 
 
 def by_trainer(cell, job, model, texts):
-    trainer = JobTrainer(job, model, texts, cell.directory(), per_device_train_batch_size=job.batch_size)
+    trainer = JobTrainer(job, model, texts, cell.local_directory(), per_device_train_batch_size=job.batch_size)
     trainer.train()
     return trainer.history.losses
 
@@ -69,7 +69,7 @@ def by_accelerator(cell, job, model, texts):
 def wrong(cell, trials, variant, train):
     job = replace(trials.job(steps=2), **JOBS[variant])
     # This forms the process group, and forgets the last test's Accelerator.
-    training_arguments(job, cell.directory())
+    training_arguments(job, cell.local_directory())
     texts, model, dtypes = library_models.texts(job, "prompt"), split_llama(cell, job), set()
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     losses = train(cell, job, model, texts)

@@ -13,6 +13,7 @@ _MATMUL_DTYPES = {"fp32": "float32", "tf32": "float32", "bf16": "bfloat16", "fp1
 #: How far a rank's share may exceed an equal share, for even and for uneven layouts. The larger value still
 #: distinguishes a half from the whole, and a quarter from a half.
 _SLACK = {False: 0.03, True: 0.2}
+_FEWEST_ROWS = 32
 
 
 def against_layout(job: Job, layout: Layout, trained: Sequence[Trained], hosts: Sequence[str] = ()) -> list[str]:
@@ -141,7 +142,8 @@ def _world(job: Job, layout: Layout, trained: Sequence[Trained], hosts: Sequence
 
 def _shares(what: str, holdings: Sequence[Holding], whole: int, shards: int, slack: float) -> Iterator[str]:
     shares = [held.elements / whole for held in holdings]
-    least, most = (0.99, 1.1) if shards == 1 else (1e-9, 1 / shards + slack)
+    # Among more shards than the tensors have rows, some are empty.
+    least, most = (0.99, 1.1) if shards == 1 else (1e-9 if shards <= _FEWEST_ROWS else 0.0, 1 / shards + slack)
     claim = "all" if shards == 1 else f"about 1/{shards}"
     for rank, share in enumerate(shares):
         if not least <= share <= most:
