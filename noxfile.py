@@ -147,6 +147,13 @@ def scripts(session: nox.Session) -> None:
 
 
 @nox.session
+def nodes(session: nox.Session) -> None:
+    """Cells across nodes, scans and verdicts on speed, on a cluster whose hosts are namespaces of this machine."""
+    install(session, "test")
+    session.run("python", "harness/tests/node_trial.py", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, import-linter on the layers, and mypy on the source."""
     install(session, "lint")

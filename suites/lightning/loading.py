@@ -10,6 +10,7 @@ import torch
 from lightning import Fabric, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
+from state import placement
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from trainer_events import checkpoint_in
@@ -107,7 +108,7 @@ def with_trainer(job: Job) -> Loaded:
     reader = Reader(job)
     Trainer(
         accelerator=job.accelerator,
-        devices=job.devices,
+        **placement(job),
         strategy="ddp" if job.strategy == "trainer-ddp" else "auto",
         max_steps=job.steps if job.has(options.MAX_STEPS) else -1,
         max_epochs=-1,

@@ -16,11 +16,12 @@ from lightning.pytorch import plugins
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
-from state import placement, (
+from state import (
     PRECISIONS,
     ddp_arguments,
     optimizer_for,
     optimizer_holding,
+    placement,
     random_states,
     restore_random_state,
     seed_rank,

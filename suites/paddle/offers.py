@@ -61,7 +61,7 @@ def for_loading(job: Job) -> Offer:
         # Each worker drops a last batch of its own.
         (loaders.ITERABLE, loaders.WORKERS, loaders.DROP_LAST),
     ]
-    if job.scale > 1:
+    if job.devices >= 8:
         # The sampler pads before it shuffles, so of the many repeats on these devices some miss the dropped batch.
         conflicts.append((loaders.SHUFFLING, loaders.DROP_LAST))
     # A persistent loader sleeps for half a second between epochs.

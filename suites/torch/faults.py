@@ -311,6 +311,14 @@ def ranks_get_the_same_data() -> None:
         original(self, *args, **{**kwargs, "rank": 0})
 
 
+def local_rank_for_rank() -> None:
+    @replace(DistributedSampler, "__init__")
+    def _(original: Original, self: DistributedSampler, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **{**kwargs, "rank": int(os.environ["LOCAL_RANK"])})
+        if self.rank != dist.get_rank():
+            fired()
+
+
 def last_sample_dropped() -> None:
     @replace(DistributedSampler, "__iter__")
     def _(original: Original, self: DistributedSampler) -> Iterator[int]:
