@@ -113,7 +113,8 @@ def cut_off_node(project):
 
 
 def three_at_once(project):
-    script = f"slow node2\n{SCAN} {faulty('one-device-rounds-apart', 'node3')} &\nawait checks 1\ncut_off node4\nwait $! || [ $? = 1 ]"
+    scan = f"{SCAN} {faulty('one-device-rounds-apart', 'node3')}"
+    script = f"slow node2\n{scan} &\nawait checks 1\ncut_off node4\nwait $! || [ $? = 1 ]"
     return scanned(project, script, ["node2", "node3", "node4"])
 
 
