@@ -4,14 +4,15 @@ ARG PARENT
 
 FROM ${PARENT} AS system
 USER root
-# Compilers and headers are for frameworks that build their operators on first use.
+# Compilers and headers are for frameworks that build their operators on first use. Without libibverbs, NCCL
+# would pass over InfiniBand in silence.
 RUN --mount=type=bind,source=network.sh,target=/run/network.sh \
     --mount=type=secret,id=network --mount=type=secret,id=ca --mount=type=secret,id=netrc \
     --mount=type=tmpfs,target=/run/trust \
     . /run/network.sh \
     && apt-get update -qq \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-        ca-certificates g++ git libgomp1 python3 python3-dev python3-venv \
+        ca-certificates g++ git ibverbs-providers libgomp1 libibverbs1 python3 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: the base image needs Python 3.11 or newer")' \
     && /usr/bin/python3 -m venv /opt/uv \

@@ -24,7 +24,9 @@ def test_simulated_1024_nodes_are_sorted_out_in_four_rounds(count):
         assert len(search.rounds) <= 4
 
 
-@pytest.mark.parametrize(("size", "rounds", "links"), [(1, 1, 0), (2, 1, 1), (3, 3, 3), (4, 1, 2), (7, 2, 4)])
+@pytest.mark.parametrize(
+    ("size", "rounds", "links"), [(1, 1, 0), (2, 1, 1), (3, 3, 3), (4, 3, 6), (6, 1, 3), (7, 2, 4)]
+)
 def test_healthy_nodes_are_all_tested_and_none_is_named(size, rounds, links):
     search = Simulated(size).scan()
     assert (named(search), undecided(search), len(search.rounds)) == ([], set(), rounds)
@@ -93,4 +95,21 @@ def test_a_machine_that_reaches_no_other_does_not_blame_them():
 
 def test_two_nodes_say_that_their_link_had_nothing_to_be_held_against():
     search = Simulated(2, {"n0": "slow"}).scan()
-    assert "no link was judged for its speed" in search.coverage().notes[0]
+    assert (search.coverage().speed_unjudged, undecided(search)) == (["n0", "n1"], set())
+
+
+def test_two_slow_nodes_of_four_do_not_pass_for_the_usual():
+    for nodes in combinations(["n0", "n1", "n2", "n3"], 2):
+        assert named(Simulated(4, dict.fromkeys(nodes, "slow")).scan()) == [(node,) for node in nodes]
+
+
+def test_nodes_of_a_rare_kind_are_given_partners_that_make_a_comparison():
+    search = Simulated(8, {"n7": "slow"}, kinds={"n6": "rare", "n7": "rare"}).scan()
+    assert named(search) == [("n7",)]
+    search = Simulated(8, kinds={"n7": "rare"}).scan()
+    assert (named(search), undecided(search), search.coverage().speed_unjudged) == ([], set(), ["n7"])
+
+
+def test_like_devices_that_are_evenly_split_are_undecided():
+    search = Simulated(4, {"n0": "bits", "n1": "bits"}, gpus=1).scan()
+    assert (named(search), undecided(search)) == ([], {"n0", "n1", "n2", "n3"})

@@ -67,7 +67,10 @@ def test_a_bad_variable_or_key_is_named(monkeypatch):
 
 
 def test_every_setting_has_a_variable_a_key_and_a_flag_of_run(monkeypatch):
-    given = dict.fromkeys(["quick", "isolate", "strict", "thorough"], "yes") | {"runtime": "venv", "accelerator": "cpu"}
+    given = dict.fromkeys(["quick", "isolate", "strict", "thorough", "slurm"], "yes") | {
+        "runtime": "venv",
+        "accelerator": "cpu",
+    }
     given |= {"shard": "1/2", "env": "A=1", "versions": "torch=7"}
     values = {key: given.get(key, "7") for key, _ in OPTIONS.values() if key != "stack"}
     Path("trainmatrix.toml").write_text("".join(f"{key} = '{value}'\n" for key, value in values.items()) + "[stack.a]")

@@ -14,7 +14,7 @@ TESTS = """
             print(what, file=log)
         return len(pathlib.Path(os.environ["LOG"]).read_text().splitlines())
 
-    def test_other(cell): note("other")
+    def test_measures_nothing(cell): note("other")
 
     def test_measures(cell):
         count = note(cell.axes["stack"])

@@ -172,6 +172,8 @@ def test_cells_get_only_the_gpus_that_slurm_granted_and_unlike_drivers_are_named
     project.suite("s", matrix("a", devices=[2, 4, 8]), PLACES)
     install_driver(project, [H100] * 4, "570.124.06")
     older = project.env["LD_LIBRARY_PATH"]
+    install_driver(project, [H100] * 3)
+    short = project.env["LD_LIBRARY_PATH"]
     install_driver(project, [H100] * 4)
     output = on_cluster(
         project,
@@ -184,9 +186,12 @@ def test_cells_get_only_the_gpus_that_slurm_granted_and_unlike_drivers_are_named
         sbatch -N2 --gpus-per-node 1 --wrap 'sleep 600'
         await sh -c 'squeue --states running --noheader | grep -q .'
         cells --gpus 4 --gpus-per-node 2
+        on node2 mount --bind {short} $LD_LIBRARY_PATH
+        cells --gpus-per-node 3 || [ $? = 3 ]
         """,
     )
     assert "no GPU, although there are some on node1 and node2. Give salloc or sbatch --gpus-per-node" in output
+    assert "node node2: Slurm granted 3 GPUs there, but" in output
     cells, granted = project.cells(), f"{uuid_of(1)},{uuid_of(2)}"
     assert [place[-1] for place in evidence(cells["s/a/fp32/4+nodes=2"])["places"]] == [granted] * 4
     assert cells["s/a/fp32/8+nodes=2"]["reason"] == "needs 4 GPUs on each node, and the largest node has 2"
@@ -234,3 +239,16 @@ def test_a_scan_names_the_node_whose_last_bit_is_wrong(project):
     assert ([suspect["nodes"] for suspect in record["suspects"]], record["scan"]["undecided"]) == ([["node3"]], [])
     assert "Failed: among 4 nodes, the scan blames node3" in output
     assert "is a scan" in project.command("run", "--resume").stdout
+
+
+@pytest.mark.frameworks
+def test_a_script_that_fails_on_one_node_or_in_its_reference_says_where(project):
+    stop = "import os\nassert os.environ['{}'] != '1', 'it stops here'\n"
+    options = f"--slurm --nodes 2 --devices 2 --accelerator cpu --python {programs_of('torch')}/python -k rates"
+    for name in ("RANK", "WORLD_SIZE"):
+        (project.folder / f"{name}.py").write_text(stop.format(name) + (SCRIPTS / "plain.py").read_text())
+    each = f"{ALLOCATED} -N2 trainmatrix check {options} --results $name -- $name.py --batch 4 || [ $? = 1 ]"
+    on_cluster(project, 2, f"for name in RANK WORLD_SIZE; do {each}; done")
+    (own,), (reference,) = (stored(project, name).values() for name in ("RANK", "WORLD_SIZE"))
+    assert own["reason"].startswith("rank 1 of the script on node2 exited with code 1")
+    assert reference["reason"].startswith("in the reference, on one device in fp32, the script exited with code 1")

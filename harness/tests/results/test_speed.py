@@ -74,7 +74,7 @@ def test_one_sample_gives_no_verdict_however_slow_it_is():
     [("s", None, Kind.SLOWER, False), ("s", 10, Kind.SLOWER, True), ("MiB", 10, Kind.MORE_MEMORY, False)],
 )
 def test_being_slower_is_a_regression_only_past_a_bound(unit, bound, kind, regression):
-    (change,) = of_speed(record(timed(STEADY, unit)), record(timed(times(2), unit)), bound)
+    change, *_ = of_speed(record(timed(STEADY, unit)), record(timed(times(2), unit)), bound)
     assert (change.kind, change.regression) == (kind, regression)
 
 
@@ -92,3 +92,12 @@ def test_a_stack_fails_only_past_a_bound(factor, bound, outcome, problems):
 def test_a_bound_that_held_nothing_is_a_problem():
     cells = [cell("a/b/fp32/1+stack=old"), cell("a/b/fp32/1+stack=new")]
     assert "held nothing" in against_baseline_speed(cells, lambda _: "old", 10)[1][0]
+
+
+def test_memory_alone_holds_no_bound_and_a_time_that_is_gone_is_missed():
+    old, new = (timed(STEADY, "MiB", f"a/b/fp32/1+stack={name}") for name in ("old", "new"))
+    assert "held nothing" in against_baseline_speed([old, new], lambda _: "old", 10)[1][0]
+    assert [change.doubt for change in of_speed(record(old), record(old), 10)] == [True]
+    for launch in old.timings:
+        launch["step time"] = Speed(value=1, unit="s")
+    assert "it has no step time" in against_baseline_speed([old, new], lambda _: "old", 10)[1][0]

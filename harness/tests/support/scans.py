@@ -14,13 +14,15 @@ class Simulated:
     # By node, or by a sorted pair of nodes.
     faults: dict = field(default_factory=dict)
     gpus: int = 2
+    # Of the nodes that are unlike the others.
+    kinds: dict = field(default_factory=dict)
     seed: int = 0
     # Faults that show only in a group's first trial.
     once: bool = False
 
     def scan(self, **options):
         self._random, self._seen = random.Random(self.seed), set()
-        search = Search(kinds={f"n{number}": "alike" for number in range(self.size)}, **options)
+        search = Search(kinds={f"n{number}": "alike" for number in range(self.size)} | self.kinds, **options)
         while groups := search.next_round():
             nodes = [node for group in groups for node in group]
             assert len(nodes) == len(set(nodes)), "the groups of a round share a node"

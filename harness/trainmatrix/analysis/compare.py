@@ -20,7 +20,7 @@ from trainmatrix.results.record import (
     Record,
     SpeedChange,
 )
-from trainmatrix.results.speed import speed_changes
+from trainmatrix.results.speed import speed_changes, unmeasured
 
 # An error has grown markedly when it has tripled and is no longer lost in the rounding far below its limit.
 GROWTH = 3.0
@@ -74,13 +74,16 @@ def compare(before: Record, after: Record) -> list[Change]:
 
 def of_speed(before: Record, after: Record, bound: float | None) -> list[Change]:
     """Being slower is a regression only past a bound."""
-    old = {cell.id: cell for cell in before.cells}
-    pairs = [(old[cell.id], cell) for cell in after.cells if cell.id in old]
+    earlier = {cell.id: cell for cell in before.cells}
+    pairs = [(earlier[cell.id], cell) for cell in after.cells if cell.id in earlier]
     found = zip(pairs, speed_changes(pairs, bound), strict=True)
     changes = speed_as_changes({new.id: own for (_, new), own in found}, bounded=bound is not None)
-    if bound is not None and not changes:
-        return [Change(kind=Kind.SPEED_INCONCLUSIVE, cell="", detail="no cell measured its speed in both", doubt=True)]
-    return changes
+    if bound is None:
+        return changes
+    lacks = [(new.id, f"it has no {name}") for old, new in pairs for name in unmeasured(old, new)[:1]]
+    if all(change.kind == Kind.MORE_MEMORY for change in changes):
+        lacks.append(("", "no cell measured a time or a bandwidth in both runs"))
+    return changes + [Change(kind=Kind.SPEED_INCONCLUSIVE, cell=cell, detail=why, doubt=True) for cell, why in lacks]
 
 
 def speed_as_changes(cells: Mapping[str, Sequence[SpeedChange]], *, bounded: bool) -> list[Change]:

@@ -109,6 +109,7 @@ def _scan(scans: Sequence[Scan]) -> Scan | None:
         rounds=sum(scan.rounds for scan in scans),
         links=[link for scan in scans for link in scan.links],
         undecided=[each for scan in scans for each in scan.undecided],
+        speed_unjudged=list(dict.fromkeys(node for scan in scans for node in scan.speed_unjudged)),
         notes=list(dict.fromkeys(note for scan in scans for note in scan.notes)),
     )
 

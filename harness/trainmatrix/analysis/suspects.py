@@ -21,6 +21,8 @@ SLOW = 2.0
 _MOST_RERUNS = 5
 # Without one good pair after this many rounds, it is more likely the software than the nodes.
 _HOPELESS = 3
+# So many nodes have all their links tested unasked.
+_FEW = 4
 # How often a device must be odd before it is blamed. Time is noisier than bits.
 _TIMES_WRONG, _TIMES_SLOW = 2, 3
 
@@ -119,12 +121,15 @@ class Search:
         ]
 
     def coverage(self) -> Scan:
-        notes = []
-        if len(self.kinds) > 1 and self._bandwidths and not self._usual_bandwidth:
-            notes.append("no link was judged for its speed, which takes two like links to compare")
         links = [self._link(group) for group in self._tried if len(group) == 2]
         nodes = list(dict.fromkeys([*self.kinds, *self.lost]))
-        return Scan(nodes=nodes, rounds=len(self.rounds), links=links, undecided=self._undecided(), notes=notes)
+        return Scan(
+            nodes=nodes,
+            rounds=len(self.rounds),
+            links=links,
+            undecided=self._undecided(),
+            speed_unjudged=self._unjudged,
+        )
 
     # What the trials say
 
@@ -153,14 +158,22 @@ class Search:
 
     @cached_property
     def _usual_bandwidth(self) -> dict[Group, float]:
-        """The upper quartile of like links, since the search runs more of the slow ones."""
+        """That of the fastest like link, once the fastest tenth is left out. Links that share a node have none."""
         alike = defaultdict(list)
         for group in self._bandwidths:
             alike[frozenset(self.kinds[node] for node in group)].append(group)
         usual: dict[Group, float] = {}
-        for groups in (groups for groups in alike.values() if len(groups) > 1):
-            usual |= dict.fromkeys(groups, sorted(map(self._bandwidths.__getitem__, groups))[len(groups) * 3 // 4])
+        for groups in (groups for groups in alike.values() if not set(groups[0]).intersection(*groups)):
+            usual |= dict.fromkeys(groups, sorted(map(self._bandwidths.__getitem__, groups))[-1 - len(groups) // 10])
         return usual
+
+    @cached_property
+    def _unjudged(self) -> list[str]:
+        """The nodes whose links were measured, and had nothing to be held against."""
+        measured, judged = (
+            {node for group in each for node in group} for each in (self._bandwidths, self._usual_bandwidth)
+        )
+        return [node for node in self._alive if node in measured and node not in judged]
 
     @cached_property
     def _devices(self) -> dict[tuple[str, str], list[Device]]:
@@ -172,13 +185,25 @@ class Search:
         return results
 
     @cached_property
-    def _usual_bits(self) -> dict[str, str]:
-        """By kind, where most devices and at least two agree."""
+    def _votes(self) -> dict[str, list[tuple[str, int]]]:
+        """For each kind of device, the bits that were seen with their counts, the commonest first."""
         votes: dict[str, Counter[str]] = defaultdict(Counter)
         for results in self._devices.values():
             votes[results[0].kind][results[0].bits] += 1
-        leading = ((kind, *count.most_common(1)[0], count.total()) for kind, count in votes.items())
-        return {kind: bits for kind, bits, count, total in leading if count > max(total / 2, 1)}
+        return {kind: count.most_common() for kind, count in votes.items()}
+
+    @cached_property
+    def _split_kinds(self) -> set[str]:
+        """Those whose devices disagree, with as many on one side as on another."""
+        return {kind for kind, votes in self._votes.items() if votes[1:] and votes[0][1] == votes[1][1]}
+
+    @cached_property
+    def _usual_bits(self) -> dict[str, str]:
+        return {
+            kind: votes[0][0]
+            for kind, votes in self._votes.items()
+            if votes[0][1] > 1 and kind not in self._split_kinds
+        }
 
     def _has_odd_bits(self, device: Device) -> bool:
         return self._usual_bits.get(device.kind, device.bits) != device.bits
@@ -206,7 +231,7 @@ class Search:
         for trial in self._tried[group]:
             if symptom == "hung" and not (trial.hung and any(node in self.lost for node in group)):
                 yield trial.hung
-            elif symptom == "wrong":
+            elif symptom == "wrong" and not any(device.kind in self._split_kinds for device in trial.devices):
                 odd = any(map(self._has_odd_bits, trial.devices))
                 seen = trial.wrong or ("a device trains to other bits than most of its kind" if odd else None)
                 yield from [seen] if seen or not trial.hung else []
@@ -248,10 +273,11 @@ class Search:
         """The nodes that are neither cleared nor blamed, with their symptoms. One that was never tested has none."""
         finished = {node for group, trials in self._tried.items() for node in group if not all(t.hung for t in trials)}
         unsettled = {device.node for device, _, is_settled in self._odd_devices if not is_settled}
+        done = Counter(node for trials in self.rounds for trial in trials for node in trial.nodes)
         found = {}
         for node in (node for node in self._alive if node not in self._unusable):
             own = [name for name, one in self._evidence.items() if node in one.failed_with and node not in one.blamed]
-            if own or node not in finished or node in unsettled:
+            if own or node not in finished or node in unsettled or (node in self._unjudged and done[node] < 2):
                 found[node] = own
         return found
 
@@ -259,9 +285,9 @@ class Search:
 
     @cached_property
     def _covering(self) -> list[list[Group]]:
-        """Neighbours, or with the circle method every link. Among three nodes, only all links give a comparison."""
-        nodes = [*self._alive] if len(self._alive) <= 3 or not self.rounds else []
-        if not self.all_links and len(self._alive) > 3:
+        """Neighbours, or with the circle method every link. Among few nodes, two bad ones could be in every pair."""
+        nodes = [*self._alive] if len(self._alive) <= _FEW or not self.rounds else []
+        if not self.all_links and len(self._alive) > _FEW:
             return [[tuple(sorted(pair)) for pair in zip(nodes[::2], nodes[1::2], strict=False)]]
         # Lost nodes keep their places, so that the rounds stay the same.
         circle: list[str | None] = [*self.kinds] if self.all_links else [*nodes]
@@ -297,7 +323,8 @@ class Search:
         return groups
 
     def _is_worth_repeating(self, node: str, trials: int) -> bool:
-        return node in self._open and (trials == 1 or not self._open[node])
+        is_unsettled = any(device.node == node and not settled for device, _, settled in self._odd_devices)
+        return is_unsettled or (trials == 1 and bool(self._open.get(node)))
 
     def _partner(self, node: str, free: Sequence[str]) -> str | None:
         own = [self._evidence[symptom] for symptom in self._open[node]]
@@ -327,8 +354,11 @@ class Search:
                     partners = some(evidence.failed_with[node])
                     why = f"it {_SAID[symptom]} with {partners}, and too few sound partners were to be had"
                     reasons[f"{why}: {evidence.example[node]}"].append(node)
-            if not symptoms:
+            if not symptoms and (node in odd or node not in self._unjudged):
                 reasons[odd.get(node, "it was not tested")].append(node)
+        for kind in self._split_kinds:
+            nodes = dict.fromkeys(node for (node, _), results in self._devices.items() if results[0].kind == kind)
+            reasons[f"like devices train to different bits, and no side has more of them ({kind})"] += nodes
         found = [Suspect(nodes=nodes, why=why) for why, nodes in reasons.items()]
         for symptom, evidence in self._evidence.items():
             for group, seen in self._odd_links(evidence):

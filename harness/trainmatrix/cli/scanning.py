@@ -31,7 +31,7 @@ def scan(
 
     if slow is not None and not 1 < slow < float("inf"):
         raise UsageError(f"--slow must be a factor above 1, such as 1.5, and not {slow:g}.")
-    settings, console = scan_settings(load_settings(flags)), Terminal()
+    settings, console = scan_settings(load_settings(flags), flags["keyword"]), Terminal()
     only = [name.strip() for name in on.split(",") if name.strip()]
     with open_site(settings, lenient=True) as site:
         scanner = Scanner(site, settings, only, all_links=all_links, slow=slow or SLOW)

@@ -58,7 +58,7 @@ class Dispatcher:
         plan: Plan,
         history: History,
         retries: int,
-        launches: int = 0,
+        timing: Timing,
         executor: Executor,
         folder: RunFolder,
         masker: Masker,
@@ -78,8 +78,8 @@ class Dispatcher:
         self._tickets = itertools.count(1)
         self._assignments: dict[int, Assignment] = {}
         self._open: dict[int, OpenAttempt] = {}
-        self._timing = Timing(plan, launches)
-        for name in history.finished if launches else ():
+        self._timing = timing
+        for name in history.finished if timing.launches else ():
             self._timing.note(history.cells[name].result(events.Planned(id=name)))
         # What has come back about a launch that only times its cell.
         self._timed: dict[int, list[Started | WorkerMessage | Lost]] = {}

@@ -54,7 +54,18 @@ class Earlier:
 
 
 def latest_run(results: Path) -> Earlier:
-    folder = (results / LATEST).resolve()
+    """A scan is passed over, since one is often made between a run that lost nodes and its --resume."""
+    latest = (results / LATEST).resolve()
+    older = sorted(
+        (file.parent for file in results.glob(f"*/{journal.FILE}") if file.parent.name < latest.name), reverse=True
+    )
+    for folder in (latest, *older):
+        if not (earlier := _read(folder, results)).history.header.scan:
+            return earlier
+    raise UsageError(f"The latest run, in {latest}, is a scan, which cannot be gone on from. Start a new one.")
+
+
+def _read(folder: Path, results: Path) -> Earlier:
     if journal.is_live(folder):
         raise UsageError(f"The run in {folder} is still going. Wait for it, or stop it first.")
     try:
@@ -63,8 +74,6 @@ def latest_run(results: Path) -> Earlier:
         raise UsageError(f"There is no run to go on from in {results}: {error.filename}: {error.strerror}.") from error
     if history is None:
         raise UsageError(f"The run in {folder} ended before it had recorded its plan. Start a new one.")
-    if history.header.scan:
-        raise UsageError(f"The latest run, in {folder}, is a scan, which cannot be gone on from. Start a new one.")
     return Earlier(folder, history)
 
 

@@ -14,15 +14,17 @@ from trainmatrix_kit.wire.names import STACK, CellName
 
 @dataclass
 class _Timeable:
-    # Selects the checks that measured something.
+    # Selects the checks that measured something. It goes by parts of names, so the others are also named.
     keyword: str
+    others: tuple[str, ...]
     launches: int
     attempts: int
 
 
 class Timing:
-    def __init__(self, plan: Plan, launches: int) -> None:
-        self._plan, self.launches = plan, launches
+    def __init__(self, plan: Plan, launches: int, keyword: str | None) -> None:
+        """`keyword` is the run's -k."""
+        self._plan, self.launches, self._keyword = plan, launches, keyword
         self._cells: dict[str, _Timeable] = {}
 
     def note(self, result: CellResult) -> None:
@@ -30,7 +32,9 @@ class Timing:
         measuring = [check for check in result.checks if check.speed and check.outcome == "passed"]
         if self.launches and measuring and result.outcome in {*PASSING, Outcome.KNOWN_ISSUE}:
             names = dict.fromkeys(check.name.partition("[")[0].rpartition("::")[2] for check in measuring)
-            self._cells[result.id] = _Timeable(" or ".join(names), len(result.timings), len(result.earlier) + 1)
+            keyword = " and ".join(f"({each})" for each in (self._keyword, " or ".join(names)) if each)
+            others = tuple(check.name for check in result.checks if check not in measuring)
+            self._cells[result.id] = _Timeable(keyword, others, len(result.timings), len(result.earlier) + 1)
 
     def stop(self, cell: str) -> int:
         """Time it no more. Returns how many attempts it has had."""
@@ -45,7 +49,8 @@ class Timing:
             for launch in range(self.launches):
                 for planned in reversed(stacks) if launch % 2 else stacks:
                     if (cell := self._cells.get(planned.id)) and cell.launches <= launch:
-                        yield replace(planned, keyword=cell.keyword), launch + 1
+                        skips = (*planned.skips, (cell.others, "it measures nothing"))
+                        yield replace(planned, keyword=cell.keyword, skips=skips), launch + 1
 
 
 def speeds_of(messages: Sequence[protocol.AboutCell], ranks: int) -> dict[str, Speed]:

@@ -69,7 +69,10 @@ def _why_not(pattern: CellPattern, cells: Sequence[CellName]) -> str:
             continue
         values = list(dict.fromkeys(cell.values[axis] for cell in cells if axis in cell.values))
         if axis == NODES:
-            return f"Cells span nodes only with --nodes, as in --nodes {glob if glob.isdecimal() else 2}."
+            count = glob if glob.isdecimal() else 2
+            return (
+                f"Cells span nodes only with --nodes, as in --nodes {count}, which run, check, plan and selftest take."
+            )
         if cells and not values:
             axes = [name for cell in cells for name in cell.axes]
             return f"There is no axis {axis!r}. {suggest(axis, axes) if axes else 'These cells have no further axis.'}"

@@ -72,6 +72,8 @@ def verdict(record: Record) -> str:
         parts.append(f"{found[Outcome.FLAKY]:,} passed only on a retry")
     if count := shimmed(record):
         parts.append("1 pass rests on a shim" if count == 1 else f"{count:,} passes rest on a shim")
+    if record.scan and record.scan.speed_unjudged:
+        parts.append(f"the links of {some(record.scan.speed_unjudged)} had no like link to judge their speed by")
     if record.keyword:
         parts.append(f"narrowed by -k {shlex.quote(first_line(record.keyword))}")
     return "; ".join(parts)

@@ -283,6 +283,9 @@ class Scan(BaseModel):
     rounds: int = 0
     links: list[Link] = []
     undecided: list[Suspect] = Field(default=[], description="What could be neither blamed nor cleared.")
+    speed_unjudged: list[str] = Field(
+        default=[], description="The nodes whose links had no like link to be held against."
+    )
     notes: list[str] = []
 
 

@@ -73,6 +73,11 @@ def bounded(changes: Sequence[SpeedChange], verdict: str) -> list[SpeedChange]:
     return [change for change in changes if change.verdict == verdict and change.unit != "MiB"]
 
 
+def unmeasured(old: CellResult, new: CellResult) -> list[str]:
+    """The times and bandwidths that only the earlier cell has."""
+    return [name for name, own in samples(old).items() if own[0].unit != "MiB" and name not in samples(new)]
+
+
 def against_baseline_speed(
     cells: Sequence[CellResult], baseline_of: Callable[[str], str | None], bound: float | None
 ) -> tuple[list[CellResult], list[str]]:
@@ -95,6 +100,8 @@ def against_baseline_speed(
             cell.outcome, cell.reason = judge_cell("finished", "", cell.checks)
         elif unknown := bounded(changes, "inconclusive"):
             problems.append(f"{cell.id} could not be held to --max-slowdown {bound:g}: {unknown[0]}")
-    if bound is not None and not any(by_id[cell.id].speed for _, cell in pairs):
-        problems.append("--max-slowdown held nothing: no cell measured its speed on two stacks")
+        elif lacking := unmeasured(old, cell):
+            problems.append(f"{cell.id} could not be held to --max-slowdown {bound:g}: it has no {lacking[0]}")
+    if bound is not None and not any(change.unit != "MiB" for _, cell in pairs for change in by_id[cell.id].speed):
+        problems.append("--max-slowdown held nothing: no cell measured a time or a bandwidth on two stacks")
     return list(by_id.values()), problems

@@ -16,6 +16,7 @@ from trainmatrix.execution.executor import Building, Notice, OpenExecutor
 from trainmatrix.execution.header import as_planned, describe_run
 from trainmatrix.execution.resume import require_same_run
 from trainmatrix.execution.sites.local import open_local
+from trainmatrix.execution.timing import Timing
 from trainmatrix.planning.plan import Plan, PlannedCell
 from trainmatrix.reports import write_reports
 from trainmatrix.results import events, journal
@@ -75,7 +76,7 @@ def execute(
                 plan=plan,
                 history=history,
                 retries=settings.retries,
-                launches=settings.timed_launches,
+                timing=Timing(plan, settings.timed_launches, settings.keyword),
                 executor=executor,
                 folder=folder,
                 masker=masker,
@@ -121,6 +122,7 @@ def _reopen(
     log = stack.enter_context(journal.open_journal(folder.path / journal.FILE))
     history = _history(log)
     require_same_run(history.start, start)
+    folder.make_latest()
     log.append(events.RunResumed(strict=start.record.strict, machines=start.record.stack.machines))
     return log, history
 

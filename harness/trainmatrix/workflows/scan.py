@@ -21,10 +21,12 @@ from trainmatrix_kit.wire.protocol import DEVICES, LINK_SPEED, WRONG_RESULTS
 SUITE = "collectives"
 
 
-def scan_settings(settings: Settings) -> Settings:
-    """Without what a settings file may say about the matrix."""
+def scan_settings(settings: Settings, keyword: str | None) -> Settings:
+    """Without what a settings file may say about the matrix. `keyword` is the command line's."""
     unset = dict.fromkeys(("script", "nodes", "shared", "shard", "launches", "max_slowdown"))
-    return settings.replace(patterns=(SUITE,), suites=(), quick=False, strict=False, retries=0, **unset)
+    return settings.replace(
+        patterns=(SUITE,), suites=(), quick=False, strict=False, retries=0, keyword=keyword, **unset
+    )
 
 
 class Scanner:

@@ -129,7 +129,7 @@ def run_script(
                 ranks.append(_Rank(number, who if devices > 1 else "the script", [python, "-u", *words], its, own))
 
             def ended() -> list[_Ended]:
-                _wait(ranks, deadline, python, failed)
+                _wait(ranks, deadline, python, failed if spans else None)
                 return [_Ended(rank.who, rank.account(), rank.last_output()) for rank in ranks]
 
             # No node ends its ranks before all have stopped, which would break the collectives of those behind.
@@ -157,12 +157,13 @@ def from_all(nodes: FileExchange, work: Callable[[], list[T]]) -> list[T]:
     return joined
 
 
-def _wait(ranks: Sequence[_Rank], deadline: float, python: str, failed_file: Path) -> None:
+def _wait(ranks: Sequence[_Rank], deadline: float, python: str, failed_file: Path | None) -> None:
     """`failed_file` appears on every node once the script has failed on one. The others' errors only follow from it."""
-    while not failed_file.exists():
+    while not (failed_file and failed_file.exists()):
         _relay(ranks, 0.05)
         if failed := next((rank for rank in ranks if rank.process.poll()), None):
-            publish(failed_file, None)
+            if failed_file:
+                publish(failed_file, None)
             end = time.monotonic() + _GRACE
             while time.monotonic() < end and any(not rank.output.closed for rank in ranks):
                 _relay(ranks, 0.05)

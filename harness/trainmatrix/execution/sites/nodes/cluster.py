@@ -180,6 +180,14 @@ def introductions(
     return {name: pickle.loads(each.inbox.popleft()) for name, each in answered.items() if each.inbox}
 
 
+def with_count(hardware: Hardware, count: int, says: str) -> Hardware:
+    """It is a fault if the node's driver has fewer GPUs than its manager says."""
+    if hardware.problems or len(hardware.gpus) >= count:
+        return hardware
+    why = hardware.why_no_gpu or f"the driver lists only {len(hardware.gpus)}"
+    return replace(hardware, problems=(f"{says} {plural(count, 'GPU')} there, but {why}",))
+
+
 def gpu_faults(found: Mapping[str, Hardware], site: str, *, lenient: bool) -> dict[str, str]:
     """The nodes whose GPUs cannot be tested, with the reasons. Unless `lenient`, one such node is an error."""
     faults = {name: "; ".join(found[name].problems) for name in sorted(found) if found[name].problems}

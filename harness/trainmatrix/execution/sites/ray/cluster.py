@@ -18,6 +18,7 @@ from trainmatrix.execution.sites.nodes.cluster import (
     notes_by_node,
     wait_for,
     why_silent,
+    with_count,
 )
 from trainmatrix.execution.sites.nodes.messages import fingerprint
 from trainmatrix.execution.sites.ray.connection import NodeConnection, close_all, connected, listen
@@ -55,6 +56,8 @@ def open_cluster(address: str, accelerator: str, *, lenient: bool) -> Iterator[C
             hardware |= _ask_idle({name: connection for name, connection in living.items() if name not in working})
             notes: list[str] = []
             if accelerator != "cpu":
+                counted = {name: int(listed[name]["Resources"].get("GPU", 0)) for name in hardware}
+                hardware = {name: with_count(own, counted[name], "Ray counts") for name, own in hardware.items()}
                 lost |= gpu_faults(hardware, "Ray cluster", lenient=lenient)
                 notes += _notes(hardware, {name: listed[name] for name in living})
             if accelerator == "auto" and resource == "CPU":
@@ -134,12 +137,6 @@ def _node(
 ) -> Node:
     devices = int(listed["Resources"][resource])
     hardware, machine = as_used(name, found, devices if resource == "CPU" else None)
-    if resource == "GPU" and len(hardware.gpus) < devices:
-        why = hardware.why_no_gpu or f"the driver lists only {len(hardware.gpus)}"
-        raise MachineryError(
-            f"Ray counts {devices} GPUs on node {name}, but {why}. Run `trainmatrix doctor` there, "
-            "or use --accelerator cpu."
-        )
     return Node(
         id=listed["NodeID"],
         name=name,

@@ -21,6 +21,7 @@ from trainmatrix.execution.sites.nodes.cluster import (
     notes_by_node,
     wait_for,
     why_silent,
+    with_count,
 )
 from trainmatrix.execution.sites.nodes.executor import site_of
 from trainmatrix.execution.sites.slurm.allocation import Allocation, current_allocation
@@ -49,6 +50,9 @@ def _cluster(allocation: Allocation, manager: SlurmManager, accelerator: str, *,
     absent, hardware = tuple(lost), {name: own for name, (own, _) in found.items()}
     notes = []
     if accelerator != "cpu":
+        hardware = {
+            name: with_count(own, allocation.nodes[name].gpus, "Slurm granted") for name, own in hardware.items()
+        }
         lost |= gpu_faults(hardware, "Slurm allocation", lenient=lenient)
         notes += notes_by_node({name: own.notes for name, own in hardware.items()})
     on_gpus = _uses_gpus(allocation, hardware, accelerator)
@@ -83,12 +87,6 @@ def _uses_gpus(allocation: Allocation, hardware: Mapping[str, Hardware], acceler
     if accelerator == "cpu":
         return False
     granted = [name for name in hardware if allocation.nodes[name].gpus]
-    for name in granted:
-        if not hardware[name].gpus and not hardware[name].problems:
-            raise MachineryError(
-                f"Slurm granted GPUs on node {name}, but {hardware[name].why_no_gpu}. "
-                "Run `trainmatrix doctor` there, or use --accelerator cpu."
-            )
     having = [name for name in hardware if allocation.nodes[name].has_gpus or hardware[name].gpus]
     if not granted and (having or accelerator == "cuda"):
         unused = f", although there are some on {some(having)}" if having else ""

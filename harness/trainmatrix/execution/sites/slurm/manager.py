@@ -1,5 +1,6 @@
 """Packs cells over the devices that Slurm has granted the job."""
 
+import resource
 import threading
 import time
 from collections import Counter
@@ -20,7 +21,16 @@ class SlurmManager:
 
     def __init__(self, allocation: Allocation) -> None:
         self._allocation, self._arrived = allocation, threading.Event()
-        self.steps = {name: Step(allocation, name, self._arrived) for name in allocation.nodes}
+        # Each step holds three descriptors, and the usual limit is 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 3 * len(allocation.nodes), hard), hard))
+        self.steps: dict[str, Step] = {}
+        for name in allocation.nodes:
+            try:
+                self.steps[name] = Step(allocation, name, self._arrived)
+            except OSError as error:
+                self.close()
+                raise MachineryError(f"Cannot start srun for node {name}: {error.strerror}.") from error
         self._wanted: Counter[Demand] = Counter()
         # For each node, the numbers of the devices that no cell holds.
         self._free: dict[Node, list[int]] = {}

@@ -43,7 +43,8 @@ class Step:
             command, env=env, stdin=pipe, stdout=pipe, stderr=self._log, start_new_session=True
         )
         assert self._srun.stdin and self._srun.stdout
-        self._stream = LineStream(self._srun.stdout.fileno(), self._srun.stdin.fileno(), arrived)
+        with self._srun.stdout as reading, self._srun.stdin as writing:
+            self._stream = LineStream(reading.fileno(), writing.fileno(), arrived)
 
     def send(self, request: Request) -> None:
         self._stream.send_bytes(pickle.dumps(request))
@@ -77,4 +78,5 @@ class Step:
         self._log.seek(0)
         lines = [line.strip()[:300] for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
         own = [line for line in lines if not line.startswith("srun: ")]
-        return (own[-1:] or lines[:1] or ["with no message"])[0]
+        errors = [line for line in lines if line.startswith("srun: error")]
+        return (own[-1:] or errors[:1] or ["with no message"])[0]
