@@ -85,3 +85,14 @@ def test_a_description_covers_its_cells_and_no_passing_one(faults):
         if cause.description:
             parts = cause.description.split(", and ")
             assert [each.id for each in run.cells if any(fits(part, each.id) for part in parts)] == cause.cells
+
+
+def test_one_fault_is_one_cause_whichever_ranks_it_names():
+    starts = ["", "rank 0: ", "ranks 0 and 1: ", "rank 1: ranks 0, 1, 2 and 3: ", "ranks 0, 1, 2 and 8 more: "]
+    cells = [
+        cell(f"s/ddp/bf16/{n}", "failed", message=f"{start}matmuls produced float32")
+        for n, start in enumerate(starts, 1)
+    ]
+    cells[0].checks[1].outcome = "failed"
+    (cause,) = attribute(record(*cells)).causes
+    assert cause.what == "test_matches_reference and 1 more failed, e.g. matmuls produced float32"

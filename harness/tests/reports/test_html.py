@@ -7,7 +7,19 @@ import pytest
 from support.records import cell, matrix, record
 from trainmatrix.reports import html as page_writer
 from trainmatrix.reports import write_reports
-from trainmatrix.results.record import Check, Losses, Measure, Outcome, Profile, StackRecord, SuiteStack
+from trainmatrix.results.record import (
+    Check,
+    Link,
+    Losses,
+    Measure,
+    Outcome,
+    Profile,
+    Scan,
+    StackRecord,
+    SuiteStack,
+    Suspect,
+)
+from trainmatrix_kit.wire.names import CellName, CellPattern
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs Playwright")
 expect = playwright.expect
@@ -194,3 +206,110 @@ def test_a_scripts_errors_are_plotted_by_step_and_by_module(visit, run):
     page = visit(run, f"#cell={BROKEN}")
     expect(page.locator(".series-plot")).to_have_count(2)
     expect(page.locator(".series-plot").last.locator("circle.past")).to_have_text("b: not finite, limit 1.0e-3")
+
+
+def test_search_finds_what_the_command_line_finds(visit):
+    names = [each.id for each in matrix(lambda *_: False, strategies=("ddp", "ddp-spawn", "a+b=c")).cells]
+    names += ["torch/ddp/bf16/16+nodes=2", "torch/ddp/bf16/4+nodes=2+stack=Next", "torch/ddp/bf16/4+stack=next"]
+    page = visit(record(*map(cell, names)))
+    searches = [
+        *(
+            "*/*/*/[24]",
+            "*/*/*/[!1]",
+            "*/*/*/[2-4]",
+            "*/*/*/[9-1]",
+            "*/*/*/??",
+            "torch/ddp/fp??",
+            "torch/ddp",
+            "Torch/",
+        ),
+        *("*/*/bfloat16", "*/*/half/1", "*/*/constructor", "t*//32", "*/a+b=c", "*/[", "*/*/*/*/*", "*/ddp*+stack=n*"),
+        *("+nodes=2", "*+nodes=*", "torch/ddp/bf16+nodes=1", "+stack=next+nodes=2"),
+        *("torch/ddp/bf16 deepspeed/*/*/1", "nothing/* torch/ddp/fp32/2"),
+    ]
+    for search in searches:
+        patterns = [CellPattern.parse(text) for text in search.split() if text.count("/") < 4]
+        expected = {name for name in names if any(pattern.matches(CellName.parse(name)) for pattern in patterns)}
+        page.fill("#search", search)
+        shown = page.eval_on_selector_all(".cell:not(.out)", "tiles => tiles.map((tile) => tile.dataset.cell)")
+        assert set(shown) == expected, search
+
+
+def test_back_undoes_each_filter_search_and_clear(visit, run):
+    run.cells[5].checks[1].outcome = "failed"
+    page = visit(run)
+    page.click("[data-outcome=failed]")
+    page.locator("#search").press_sequentially("torch/ddp")
+    page.select_option("#check", "test_ranks_agree")
+    page.click("#clear")
+    for shown in ("1 of 36 cells", "2 of 36 cells", "8 of 36 cells", "36 cells"):
+        page.go_back()
+        expect(page.locator("#shown")).to_have_text(shown)
+
+
+def test_an_odd_address_filters_nothing_and_the_theme_survives_a_reload(visit, run):
+    page = visit(run, "#cause=length")
+    expect(page.locator("#shown")).to_have_text("36 cells")
+    page.click("#theme")
+    page.reload()
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+
+
+def test_known_issues_stand_apart_and_every_cell_of_a_remark_can_be_reached(visit):
+    issues = ["one thing (https://example.com/1; reproducer: one.py)", "another thing"]
+    checks = [Check(name="test_it", outcome="failed", known_issue=issue) for issue in issues]
+    page = visit(
+        record(*(cell(f"s/w{n}/fp32/1", "known-issue", checks=checks, reason="; ".join(issues)) for n in range(12)))
+    )
+    page.get_by_text("2 different, in 12 cells").click()
+    expect(page.locator("#remarks li")).to_have_count(2)
+    page.get_by_text("and 4 more").first.click()
+    page.locator("#remarks").get_by_role("link", name="s/w11/fp32/1").click()
+    expect(page.locator("#details a")).to_have_attribute("href", "https://example.com/1")
+
+
+def test_the_stack_leads_with_the_framework_and_a_log_links_to_its_file(visit, run, tmp_path):
+    packages = {"numpy": "2.4.6", "paddlepaddle": "3.3.1", "torchdata": "0.11", "torch": "2.16.0"}
+    run.stack.suites["torch"] = SuiteStack(packages=packages, frameworks=["torch", "paddle"], base_image="cuda:13")
+    page = visit(run, f"#cell={BROKEN}")
+    expect(page.locator("#stack dd b")).to_have_text(["2.16.0", "3.3.1"])
+    expect(page.locator("#stack")).to_contain_text("base imagecuda:13")
+    assert page.locator("#details a").evaluate("link => link.href") == (tmp_path / "1.log").as_uri()
+    copy = page.locator("#details .command button").first
+    page.clock.install()
+    copy.click()
+    expect(copy).not_to_have_text("Copy")
+    page.clock.fast_forward(3000)
+    expect(copy).to_have_text("Copy")
+
+
+def test_a_phone_shows_what_is_filtered_and_keeps_the_keyboard_in_the_open_cell(visit, run):
+    wide = matrix(lambda *_: False, ["wide"], ["ddp+long"], (1, 2, 4, 8, 16, 32))
+    page = visit(record(*run.cells, *wide.cells))
+    page.set_viewport_size({"width": 390, "height": 800})
+    grid = page.locator(".suite").last
+    grid.locator(".cell").last.scroll_into_view_if_needed()
+    expect(grid.locator("tbody th")).to_be_in_viewport(ratio=1)
+    grid.evaluate("node => node.scrollLeft = 0")
+    page.fill("#search", "wide/*/fp16/32")
+    grid.scroll_into_view_if_needed()
+    expect(page.locator(".cell:visible")).to_be_in_viewport(ratio=1)
+    expect(grid.locator("thead th:visible")).to_have_text(["wide", "fp16", "devices", "32"])
+    page.evaluate(f"location.hash = '#cell={BROKEN}'")
+    assert page.locator(".loss-plot text").first.bounding_box()["height"] >= 11
+    for key in ["Tab"] * 8 + ["Shift+Tab"] * 8:
+        page.keyboard.press(key)
+        expect(page.locator("#details :focus")).to_have_count(1)
+
+
+def test_a_scan_is_drawn_nodes_by_nodes(visit):
+    nodes = [f"n{number}" for number in range(100)]
+    name = "collectives/default/all/2+nodes=2+on=n98,n99+round=1"
+    links = [Link(nodes=("n98", "n99"), result="slow", bandwidth=0.006, cells=[name])]
+    suspects = [Suspect(nodes=["n99"], why="it is slow")]
+    page = visit(record(cell(name), scan=Scan(nodes=nodes, rounds=1, links=links), suspects=suspects))
+    expect(page.locator("h1")).to_have_text("Failed: among 100 nodes, the scan blames n99")
+    expect(page.locator("#scan")).to_contain_text("1 of 4,950 links tested in 1 round: n98–n99")
+    expect(page.locator("#nodes tbody th.blamed")).to_have_text(["n99"])
+    page.get_by_label("n98 and n99: slow, 0.006 GB/s").first.click()
+    expect(page.locator("#details h2")).to_have_text(name)

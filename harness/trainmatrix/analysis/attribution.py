@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trainmatrix.analysis.descriptions import Describer
 from trainmatrix.base.text import first_line, plural, some
-from trainmatrix.results.outcomes import BASELINE_CHECK, PASSING, SPEED_CHECK, Failure, failures
+from trainmatrix.results.outcomes import BASELINE_CHECK, PASSING, SPEED_CHECK, Failure, failures, label_of_test
 from trainmatrix.results.record import WENT_WRONG, CellResult, Outcome, Record
 from trainmatrix_kit.wire.names import STACK
 
@@ -14,6 +14,7 @@ MOST_CAUSES = 20
 
 # What differs from cell to cell in one and the same error: any word with a digit, a dot or a slash inside.
 _PARTICULARS = re.compile(r"[\w./+-]*(?:\d|\w[./]\w)[\w./+-]*")
+_RANKS = re.compile(r"\b(?:on )?(?:every rank|ranks? \d+(?:, \d+)*(?: and \d+(?: more)?)?(?: on [\w.-]+)?):? ?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,9 @@ class Cause:
     @property
     def what(self) -> str:
         example = self.example
-        subject = f"{first_line(example.check.name)} failed" if example.check else str(example.cell.outcome)
+        others = len({label_of_test(one.check) for one in failures(example.cell) if one.check}) - 1
+        more = f" and {others} more" if others > 0 else ""
+        subject = f"{first_line(example.check.name)}{more} failed" if example.check else str(example.cell.outcome)
         message = first_line(example.message)
         return f"{subject}{', e.g.' if len(self.cells) > 1 else ':'} {message}" if message else subject
 
@@ -94,8 +97,8 @@ def _only_stack(group: list[Failure], twins: dict[str, list[CellResult]]) -> str
 
 def _signature(failure: Failure) -> tuple[str, str]:
     check = failure.check
-    # Which rank failed first differs between cells too, and a cell of one rank names none.
-    message = _PARTICULARS.sub("#", first_line(failure.message)).removeprefix("rank #: ")
+    # Which ranks failed differs between cells too, and a cell of one rank names none.
+    message = _PARTICULARS.sub("#", _RANKS.sub("", first_line(failure.message, 1000)))[:200]
     if check is None:
         return failure.cell.outcome, message
     measure = check.measure

@@ -38,6 +38,7 @@ def facts(record: Record) -> Facts:
             (name, "CUDA"): suite.cuda or "",
             (name, "NCCL"): suite.nccl or "",
             (name, "environment"): suite.environment,
+            (name, "base image"): suite.base_image or "",
             (name, "image"): suite.image_digest or "",
             (name, "added"): ", ".join(f"{package} {version}" for package, version in suite.added.items()),
             (name, "test sources"): suite.sources,
@@ -50,6 +51,16 @@ def by_part(record: Record) -> dict[str, dict[str, str]]:
     for (part, name), value in facts(record).items():
         parts[part][name] = value
     return {**parts, **{name: parts[name] for name in record.stack.suites}}
+
+
+def frameworks(record: Record) -> dict[str, dict[str, str]]:
+    """For each suite, the versions of what it tests. A module may be named by the start of its package's name."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for build, suite in record.stack.suites.items():
+        for module in map(canonicalize_name, suite.frameworks or [build.partition("+")[0]]):
+            if package := min((name for name in suite.packages if name.startswith(module)), key=len, default=None):
+                found[build][package] = suite.packages[package]
+    return found
 
 
 def _distinct(values: Iterable[str | None]) -> str:

@@ -33,7 +33,10 @@ def clip(text: str, limit: int) -> str:
 
 def first_line(text: str, limit: int = 200) -> str:
     line = printable(text.lstrip()[: limit * 4]).strip().partition("\n")[0]
-    return line if len(line) <= limit else line[: limit - 3] + "..."
+    if len(line) <= limit:
+        return line
+    words = line[: limit - 2].rpartition(" ")[0]
+    return f"{words if len(words) > limit * 3 // 4 else line[: limit - 3]}..."
 
 
 def first_lines(text: str, count: int, width: int = 400) -> list[str]:

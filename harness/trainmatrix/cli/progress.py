@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from trainmatrix.base.text import plural, printable
+from trainmatrix.base.text import first_line, plural, printable
 from trainmatrix.execution.dispatcher import Concluded, Printed, Update
 from trainmatrix.execution.executor import Building, Notice
 from trainmatrix.reports.terminal import STYLES, say
@@ -125,7 +125,7 @@ class Progress:
         if self.live and attempt.outcome == Outcome.PASSED:
             return
         count = f"[{self._counts.total():>{len(str(self._total))}}/{self._total}]"
-        reason = attempt.reason.partition("\n")[0][:200]
+        reason = first_line(attempt.reason)
         line = f"{count} {attempt.outcome:<11} {cell} ({attempt.seconds:.1f} s){remark}"
         say(self._console, f"{line}: {reason}" if reason else line, STYLES[attempt.outcome])
 

@@ -6,6 +6,7 @@ thousands of cells cost the browser one link each.
 
 import base64
 import hashlib
+from collections import Counter
 from collections.abc import Container, Iterator
 from importlib.resources import files
 from itertools import groupby
@@ -22,9 +23,10 @@ from trainmatrix.analysis.attribution import Attribution, attribute
 from trainmatrix.analysis.upgrades import upgrades
 from trainmatrix.base.text import clip, first_line, plural, printable
 from trainmatrix.reports import overview
-from trainmatrix.results.outcomes import again, went_wrong
+from trainmatrix.results.outcomes import again, failures, label_of_test, went_wrong
 from trainmatrix.results.record import WENT_WRONG, Attempt, CellResult, Outcome, Record
 from trainmatrix.results.store import read_log
+from trainmatrix_kit.wire.names import PRECISION_ALIASES
 
 MAX_LOGS = 8_000_000
 _LOG = 48_000
@@ -34,14 +36,16 @@ _TEXT = 16_000
 # In characters. Each check counts as the length of its texts, plus `_CHECK` for its other fields.
 MAX_CHECKS_TEXT = 30_000_000
 _CHECK = 300
-_MOST_SUSPECTS = 200
+_MOST_SUSPECTS = _MOST_CHOICES = 200
 
 
 def stream(record: Record, folder: Path) -> Iterator[bytes]:
     """The page in pieces no larger than one cell."""
     assets = files("trainmatrix.reports") / "assets"
     style = (assets / "page.css").read_text("utf-8")
-    script = "\n".join((assets / name).read_text("utf-8") for name in ("plots.js", "details.js", "nodes.js", "page.js"))
+    script = "\n".join(
+        (assets / name).read_text("utf-8") for name in ("plots.js", "details.js", "nodes.js", "patterns.js", "page.js")
+    )
     environment = Environment(
         autoescape=True,
         undefined=StrictUndefined,
@@ -49,7 +53,7 @@ def stream(record: Record, folder: Path) -> Iterator[bytes]:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"plural": plural, "first_line": first_line, "link": _link, "spans": _spans}
+    environment.filters |= {"plural": plural, "first_line": first_line, "link": _link, "spans": _spans, "tally": _tally}
     environment.tests["shimmed"] = overview.rests_on_shim
     attribution = attribute(record)
     pieces = environment.from_string((assets / "page.html").read_text("utf-8")).generate(
@@ -68,7 +72,9 @@ def stream(record: Record, folder: Path) -> Iterator[bytes]:
         others=overview.off_grid(record.cells),
         remarks=overview.remarks(record),
         skipped_modules=overview.SKIPPED_MODULES,
+        failed_checks=Counter(name for cell in record.cells for name in _failed_tests(cell)).most_common(_MOST_CHOICES),
         facts=stacks.by_part(record),
+        frameworks=stacks.frameworks(record),
         style=Markup(style),
         script=Markup(script),
         policy=f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}",
@@ -83,7 +89,12 @@ def _data(record: Record, folder: Path, attribution: Attribution) -> Iterator[st
     marks = {outcome.value: mark for outcome, mark in overview.MARKS.items()}
     causes = [cause.cells for cause in attribution.causes]
     scan = record.scan and {**record.scan.model_dump(), "suspects": record.suspects}
-    yield to_json({"marks": marks, "causes": causes, "scan": scan}).decode().removesuffix("}") + ',"cells":['
+    yield (
+        to_json({"marks": marks, "causes": causes, "scan": scan, "aliases": PRECISION_ALIASES})
+        .decode()
+        .removesuffix("}")
+        + ',"cells":['
+    )
     logs, held = _logs(record, folder), _checks_held(record)
     for place, cell in enumerate(record.cells):
         yield ("," if place else "") + to_json(_attempt(cell, cell, logs, held), inf_nan_mode="null").decode()
@@ -100,6 +111,15 @@ def _link(name: str) -> str:
 
 def _spans(columns: list[tuple[str, int]]) -> list[tuple[str, int]]:
     return [(precision, len(list(group))) for precision, group in groupby(columns, key=lambda column: column[0])]
+
+
+def _tally(remarks: dict[str, list[str]]) -> str:
+    cells = {cell for own in remarks.values() for cell in own}
+    return f"{len(remarks):,}" if not cells else f"{len(remarks):,} different, in {plural(len(cells), 'cell')}"
+
+
+def _failed_tests(cell: CellResult) -> list[str]:
+    return list(dict.fromkeys(_clean(label_of_test(failure.check)) for failure in failures(cell) if failure.check))
 
 
 def _logs(record: Record, folder: Path) -> dict[str, str]:
@@ -137,6 +157,8 @@ def _attempt(attempt: Attempt, cell: CellResult, logs: dict[str, str], held: Con
     shown = attempt.model_dump(
         exclude_defaults=True, exclude={"checks", "earlier", "logs", "stacks", "timings", "speed"}
     )
+    if attempt is cell and (failed := _failed_tests(cell)):
+        shown["failed"] = failed[:_MOST_CHOICES]
     if attempt is cell and cell.speed:
         shown["speed"] = [*map(str, cell.speed)]
     shown["reason"] = _clean(attempt.reason)

@@ -165,7 +165,7 @@ def remarks(record: Record) -> dict[str, dict[str, list[str]]]:
     kinds: dict[str, dict[str, list[str]]] = {
         "Not run": reasons(Outcome.NOT_RUN),
         "Flaky": reasons(Outcome.FLAKY),
-        "Known issues": reasons(Outcome.KNOWN_ISSUE),
+        "Known issues": _grouped((issue, cell.id) for cell in record.cells for issue in _known_issues(cell)),
         "Skipped": reasons(Outcome.SKIPPED),
         SKIPPED_MODULES: _grouped((module, cell.id) for cell in record.cells for module in skipped_modules(cell)),
         "Shims": _grouped((shim, cell.id) for cell in record.cells for shim in cell.shims),
@@ -173,6 +173,12 @@ def remarks(record: Record) -> dict[str, dict[str, list[str]]]:
         | _grouped((note, cell.id) for cell in record.cells for note in cell.notes),
     }
     return {kind: found for kind, found in kinds.items() if found}
+
+
+def _known_issues(cell: CellResult) -> list[str]:
+    """Each by itself. A record that was read from JUnit may have only the cell's reason."""
+    issues = dict.fromkeys(check.known_issue for check in cell.checks if check.known_issue)
+    return list(issues or [cell.reason]) if cell.outcome == Outcome.KNOWN_ISSUE else []
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

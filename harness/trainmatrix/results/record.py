@@ -224,10 +224,12 @@ class SuiteStack(BaseModel):
     )
     image_digest: str | None = None
     interpreter: str | None = Field(default=None, description="The Python that was taken in an image of the user's.")
+    base_image: str | None = Field(default=None, description="What an image of trainmatrix's own was built on.")
     python: str = ""
     cuda: str | None = None
     nccl: str | None = None
     packages: dict[str, str] = {}
+    frameworks: list[str] = Field(default=[], description="The modules that the suite says it tests.")
     added: dict[str, str] = Field(
         default={}, description="Those of `packages` that were added to the user's own stack, or replaced one of it."
     )

@@ -100,6 +100,8 @@ class Origin:
     store: Store | None = None
     image: str | None = None
     image_id: str = ""
+    # What an image of our own making was built on.
+    base_image: str | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
 
 

@@ -15,7 +15,7 @@ AXIS_NAME = "[a-z][a-z0-9_-]*"
 _FURTHER = rf"(?:\+{AXIS_NAME}=[^+/]+)*"
 _NAME = re.compile(rf"([^/]+)/([^/]+)/([^/]+)/([1-9][0-9]{{0,5}})({_FURTHER})")
 _PATTERN = re.compile(rf"(.*?)({_FURTHER})", re.DOTALL)
-_ALIASES = {
+PRECISION_ALIASES = {
     **dict.fromkeys(("float32", "f32", "32", "float", "single"), "fp32"),
     **dict.fromkeys(("tensorfloat32", "tfloat32"), "tf32"),
     **dict.fromkeys(("bfloat16",), "bf16"),
@@ -24,7 +24,7 @@ _ALIASES = {
 
 
 def precision_name(written: str) -> str:
-    return _ALIASES.get(written.lower(), written.lower())
+    return PRECISION_ALIASES.get(written.lower(), written.lower())
 
 
 def axis_variable(axis: str) -> str:

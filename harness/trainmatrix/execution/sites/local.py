@@ -31,6 +31,7 @@ from trainmatrix.execution.sites.workers import Worker, WorkerConnection, Worker
 from trainmatrix.planning.plan import Plan, plan_here
 from trainmatrix.results.record import SuiteStack
 from trainmatrix.runtimes.interface import Environment, Runtime
+from trainmatrix.stacks.needs import Needs
 from trainmatrix_kit.wire import protocol
 
 _STOP_SECONDS = 4.5
@@ -264,6 +265,8 @@ class LocalExecutor:
             environment=environment.name,
             image_digest=environment.image_digest,
             interpreter=environment.origin.interpreter,
+            base_image=environment.origin.base_image,
+            frameworks=list(dict.fromkeys(Needs.of(self._plan.builds[worker.build]).frameworks)),
             python=ready["python"],
             packages=ready["packages"],
             added={name: ready["packages"].get(name, "") for name in environment.overrides.added},

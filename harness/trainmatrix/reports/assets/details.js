@@ -40,6 +40,7 @@ function command(text) {
       getSelection().selectAllChildren(shown);
       node.textContent = "Selected";
     }
+    setTimeout(() => (node.textContent = "Copy"), 2000);
   });
   return element("div", "command", shown, copy);
 }
@@ -50,7 +51,7 @@ function pairs(entries) {
 }
 
 function withLinks(text) {
-  return text.split(/(https?:\/\/[^\s<>"')]+)/).map((part, place) => {
+  return text.split(/(https?:\/\/[^\s<>"')]*[^\s<>"').,;:])/).map((part, place) => {
     if (place % 2 === 0) return part;
     return Object.assign(element("a", "", part), { href: part, rel: "noreferrer" });
   });
@@ -92,7 +93,8 @@ function checkViews(checks) {
 function logView({ rank, path, text }) {
   const absent = "This page does not hold this log.";
   const content = element("pre", "", text == null ? absent : text || "(empty)");
-  return fold([rankName(rank), " ", element("span", "muted", path)], content);
+  const file = Object.assign(element("a", "", "The whole log"), { href: `./${path.split("/").map(encodeURIComponent).join("/")}` });
+  return fold([rankName(rank), " ", element("span", "muted", path)], [content, element("p", "", file)]);
 }
 
 function attemptView(attempt, again, terms) {
@@ -107,8 +109,9 @@ function attemptView(attempt, again, terms) {
   const sought = (check) => Number(terms.some((term) => check.name.toLowerCase().includes(term)));
   const checks = attempt.checks.toSorted((a, b) => sought(b) - sought(a) || URGENCY[a.outcome] - URGENCY[b.outcome]);
   const stacks = Object.entries(attempt.stacks);
-  // A failed cell's reason only repeats its first failed check.
-  const repeats = attempt.outcome === "failed" && checks.some((check) => check.message && URGENCY[check.outcome] === 0);
+  // The reason of a failed cell only repeats its first failed check, and that of a known issue its checks' issues.
+  const repeated = { failed: "message", "known-issue": "known_issue" }[attempt.outcome];
+  const repeats = checks.some((check) => check[repeated] && URGENCY[check.outcome] === 0);
   return element(
     "div",
     "body",

@@ -46,7 +46,7 @@ class ImageBuilder:
         self._tools = tools
         self._recipes = recipes
         self._images = images
-        self._base = options.base_image or default_base_image(cuda_release(options.cuda), options.accelerator)
+        self.base = options.base_image or default_base_image(cuda_release(options.cuda), options.accelerator)
         # What failed once in a run is not tried again for each suite that is built on it.
         self._failures: dict[str, BuildError] = {}
         self._pulling = threading.Lock()
@@ -60,12 +60,12 @@ class ImageBuilder:
         if not self._options.base_image:
             self._check_driver(expected_variables(cuda_release(self._options.cuda)))
         try:
-            base = self.pulled(self._base, progress)
+            base = self.pulled(self.base, progress)
         except BuildError as error:
             raise BuildError(f"{error}\n  Name another base image with --base-image.") from error
         self._check_driver(base.variables)
         scripts = [line for name in ("Dockerfile", _SCRIPT) for line in self._lines(name)]
-        system = self._ensure(f"trainmatrix/system:{digest(base.id, *scripts)}", self._base, _Step("system"), progress)
+        system = self._ensure(f"trainmatrix/system:{digest(base.id, *scripts)}", self.base, _Step("system"), progress)
         if not python:
             return system
         tag = f"trainmatrix/python{python}:{digest(system.tag)}"
@@ -105,7 +105,7 @@ class ImageBuilder:
     def _check_driver(self, image: Mapping[str, str]) -> None:
         if why := image_problem(image, self._options.hardware):
             fix = remedy(self._options.hardware, contained=True, own_base=bool(self._options.base_image))
-            raise MachineryError(f"the image {self._base} {why}; {fix}")
+            raise MachineryError(f"the image {self.base} {why}; {fix}")
 
     def _ensure(self, tag: str, parent: str, step: _Step, progress: Progress) -> ContainerImage:
         self._held.enter_context(using(tag))

@@ -43,7 +43,7 @@ class EngineRuntime(ContainerRuntime):
         self._require_runnable(needs, recipe.lock, system)
         warnings = self._ignored_frameworks(progress)
         image = self._builder.image(recipe, progress, version)
-        origin = replace(self._origin(image), recipe=recipe, target=target)
+        origin = replace(self._origin(image), recipe=recipe, target=target, base_image=self._builder.base)
         return image, origin, replace(recipe.overrides, notes=(*warnings, *recipe.overrides.notes))
 
     def take(self, name: str, progress: Progress) -> tuple[ContainerImage, Origin]:
