@@ -5,12 +5,11 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
-from trainmatrix_kit import loaders
 from trainmatrix_kit.cell import FURTHER_FAILURES, IN_STEP, ONLY_RAISED, Cell
 from trainmatrix_kit.combining import Combination, Cover
 from trainmatrix_kit.exchange import NO_SHARED_FOLDER, EveryRankError
@@ -53,7 +52,6 @@ def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) 
     asked = [name.strip() for name in os.environ.get(ONLY_VARIABLE, "").split(";") if name.strip()]
     if not (asked or cell.thorough or cell.leading_devices in (0, cell.devices)):
         pytest.skip(f"the cell of {cell.leading_devices} devices tries traits; with --thorough every cell does")
-    offer = offer if cell.shares_files else _without_checkpoints(offer, job)
     reasons = {trait: _why_not(cell, offer, trait, asked=bool(asked)) for trait in (*offer.traits, *offer.declined)}
     search = _Search(cell, job, Cover([one for one in offer.traits if not reasons[one]], offer.conflicts), judge)
     if not search.cover.traits:
@@ -70,13 +68,6 @@ def explore(cell: Cell, job: Job, offer: Offer, judge: Judge, *, jobs: int = 0) 
     search.report()
 
 
-def _without_checkpoints(offer: Offer, job: Job) -> Offer:
-    def saves(trait: Trait) -> bool:
-        return trait == loaders.RESUME or any(event.kind == "save" for event in trait.change(job).events)
-
-    return replace(offer, declined={**dict.fromkeys(filter(saves, offer.traits), NO_SHARED_FOLDER), **offer.declined})
-
-
 def _has_time(cell: Cell) -> bool:
     return cell.thorough or (cell.precision == "fp32" and cell.devices <= 2)
 
@@ -90,6 +81,8 @@ def _why_not(cell: Cell, offer: Offer, trait: Trait, *, asked: bool) -> str | No
         return reason
     if not _means_something(cell, trait):
         return f"it needs {listed(trait.precisions)}"
+    if trait.saves and not cell.shares_files:
+        return NO_SHARED_FOLDER
     if trait == MORE_DEVICES and cell.devices == 1:
         return "the cell has one device"
     if trait in (NEW_PROCESSES, MORE_DEVICES) and not cell.shares_devices:

@@ -44,7 +44,7 @@ RAGGED = Trait("a length that does not divide", _ragged)
 DROP_LAST = Trait("drop_last", needs=[RAGGED])
 #: The check asks for further jobs: with another `seed`, and with `save_to` and `resume_from`.
 SECOND_SEED = Trait("a second seed")
-RESUME = Trait("resuming")
+RESUME = Trait("resuming", saves=True)
 RESUME_AT_EPOCH_END = Trait("resuming at an epoch's end", needs=[RESUME])
 
 #: A later release puts new traits elsewhere, so that an offer of these stays true.

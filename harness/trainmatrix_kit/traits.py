@@ -41,6 +41,8 @@ class Trait:
     #: If true it is a way to checkpoint activations, so some rank must observe `CHECKPOINTING`.
     #: `test_recomputation` also tries it with dropout.
     recomputes: bool = field(default=False, compare=False, repr=False)
+    #: If true, its ranks write files for each other, so across nodes it is tried only with a shared folder.
+    saves: bool = field(default=False, compare=False, repr=False)
 
     def with_needs(self) -> set["Trait"]:
         return {self}.union(*(other.with_needs() for other in self.needs))
@@ -166,8 +168,8 @@ ODD_SIZES = Trait("odd sizes", _model(width=33, heads=3, hidden=71))
 
 # Events
 
-SAVE_FIRST = Trait("a save before the first step", _events(Event("save", 0)), ration=1)
-SAVES = Trait("saves mid-run", _events(Event("save", 1), Event("save", RESUME_STEP)), ration=2)
+SAVE_FIRST = Trait("a save before the first step", _events(Event("save", 0)), ration=1, saves=True)
+SAVES = Trait("saves mid-run", _events(Event("save", 1), Event("save", RESUME_STEP)), ration=2, saves=True)
 #: Training goes on while the checkpoints of `SAVES` are written. They are whole when `train` returns.
 ASYNCHRONOUS_SAVES = Trait("asynchronous saves", needs=[SAVES], observable=True)
 EVALUATION = Trait("evaluation", _events(Event("evaluate", 0), Event("evaluate", 3)))

@@ -1,5 +1,6 @@
 """The weights as DeepSpeed's two ways of consolidating them write them."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +12,23 @@ import torch.distributed as dist
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from torch import Tensor
 
+from trainmatrix_kit.exchange import SHARED_SCRATCH
 from trainmatrix_kit.frameworks.deepspeed_engine import Engine
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.pytorch import arrays
 from trainmatrix_kit.workloads import Weights
 
 
+def _shared_parent() -> str | None:
+    """Across nodes, the cell's folder that all see. Extra ranks may be the first to use theirs."""
+    if folder := os.environ.get(SHARED_SCRATCH):
+        os.makedirs(folder, exist_ok=True)
+    return folder or None
+
+
 @contextmanager
 def _shared_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as own:
+    with tempfile.TemporaryDirectory(dir=_shared_parent()) as own:
         folders = [own]
         dist.broadcast_object_list(folders)
         yield Path(folders[0])

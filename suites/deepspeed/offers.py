@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import combinations, product
@@ -71,6 +72,8 @@ def _too_slow(job: Job) -> Iterator[Collection[Trait]]:
 def _declined(job: Job) -> Iterator[tuple[Trait, str]]:
     yield traits.ASYNCHRONOUS_SAVES, "this adapter does not start DeepSpeed's decoupled checkpoint writer yet"
     yield options.BF16_MASTERS, "weights that are rounded to bf16 after each step are further off than the limit allows"
+    if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:
+        yield options.NODE_LOCAL, "checkpoints go to a shared folder, in which the nodes would write the same files"
     if not importlib.util.find_spec("peft"):
         yield traits.LORA, "PEFT is not installed"
     elif is_moe(job):

@@ -153,8 +153,8 @@ CHECKPOINTS = (OWN_CHECKPOINT, OWN_NON_REENTRANT, TORCH_REENTRANT)
 # Saving. The exports take the place of the weights that the job returns.
 
 NODE_LOCAL = _config("use_node_local_storage", {"checkpoint": {"use_node_local_storage": True}}, needs=[SAVES])
-TO_FP32 = Trait("zero_to_fp32", ration=2)
-SAVE_16BIT = _zero("save_16bit_model", {"stage3_gather_16bit_weights_on_model_save": True}, ration=1)
+TO_FP32 = Trait("zero_to_fp32", ration=2, saves=True)
+SAVE_16BIT = _zero("save_16bit_model", {"stage3_gather_16bit_weights_on_model_save": True}, ration=1, saves=True)
 
 # Pipelines
 

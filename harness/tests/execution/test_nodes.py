@@ -94,6 +94,16 @@ def test_ranks_are_spread_and_a_cell_that_goes_wrong_names_the_node(project):
     assert (hangs["outcome"], "test_trouble" in hangs["stacks"]["3"]) == ("timed-out", True)
 
 
+def test_a_command_gets_its_place_on_each_node(project):
+    command = """command = ["sh", "-c", '[ $LOCAL_RANK$(hostname) = 0node$((RANK + 1)) -a $RANK != "$BAD" ]']"""
+    project.suite(
+        "s", f'{command}\nverdict = "exit-code"\n{matrix("good", "bad", devices=2)}[env.strategy.bad]\nBAD = "1"', None
+    )
+    on_cluster(project, 2, f"{ALLOCATED} -N2 trainmatrix run $run --slurm --nodes 2 || [ $? = 1 ]")
+    good, bad = project.cells().values()
+    assert (good["outcome"], bad["outcome"], bad["checks"][0]["ranks"]) == ("passed", "failed", [1])
+
+
 def test_checkpoints_need_a_shared_folder_and_nothing_else_does(project):
     shutil.copytree(TOY, project.folder / "suites/toy")
     on_cluster(
@@ -238,6 +248,8 @@ def test_a_scan_names_the_node_whose_last_bit_is_wrong(project):
     record = project.record()
     assert ([suspect["nodes"] for suspect in record["suspects"]], record["scan"]["undecided"]) == ([["node3"]], [])
     assert "Failed: among 4 nodes, the scan blames node3" in output
+    assert "only cells that ran on node3 (3 cells): test_same_bits failed" in output
+    assert 'name="suspect node3"' in (project.results / "latest/junit.xml").read_text()
     assert "is a scan" in project.command("run", "--resume").stdout
 
 

@@ -14,6 +14,9 @@ LOCAL_CLUSTER = Path(__file__).parents[4] / "shared/bin/local-cluster"
 _HELPERS = r"""
 trap 'echo "failed in line $LINENO"' ERR
 set -e
+# As on real nodes, no other sees a node's temporary files.
+nodes=$(sinfo --noheader --Node --format %N)
+for node in $nodes; do mkdir "$TMPDIR.d/$node"; on "$node" mount --bind "$TMPDIR.d/$node" "$TMPDIR"; done
 # await COMMAND...: until it succeeds
 await() { for _ in $(seq 1500); do "$@" 2>/dev/null && return; sleep 0.2; done; echo "still not: $*"; return 1; }
 checks() { [ "$(grep -c '"check-ended"' results/latest/journal.jsonl)" -ge "$1" ]; }
@@ -25,7 +28,10 @@ processes_of() {
         [ "$(readlink "$one/ns/net")" != "$(on "$1" readlink /proc/self/ns/net)" ] || echo "${one#/proc/}"
     done
 }
-clean() { ! grep -qsa 'trainmatri[x]\(_kit\.\|\.execution\)' /proc/[0-9]*/cmdline && [ -z "$(ls -A "$TMPDIR")" ]; }
+clean() {
+    ! grep -qsa 'trainmatri[x]\(_kit\.\|\.execution\)' /proc/[0-9]*/cmdline &&
+        [ -z "$(find "$TMPDIR" "$TMPDIR.d"/* -mindepth 1)" ]
+}
 # with_gpus NODES: Slurm then counts four GPUs on each node.
 with_gpus() {
     home=$(dirname "$SLURM_CONF")
@@ -63,7 +69,9 @@ def on_cluster(project, nodes, script):
         pytest.skip(f"needs root, and {LOCAL_CLUSTER.name} in ../shared/bin")
     (project.folder / "script.sh").write_text(_HELPERS + textwrap.dedent(script))
     with tempfile.TemporaryDirectory(prefix="c") as temporary:
-        env = {"TMPDIR": temporary, "run": shlex.join(project.arguments()), "UV_OFFLINE": "1"}
+        for name in ("t", "t.d"):
+            Path(temporary, name).mkdir()
+        env = {"TMPDIR": f"{temporary}/t", "run": shlex.join(project.arguments()), "UV_OFFLINE": "1"}
         env["PATH"] = f"{Path(sys.executable).parent}:{project.env['PATH']}"
         words = ["env", *(f"{name}={value}" for name, value in env.items())]
         ended = project.finish(project.spawn([*words, LOCAL_CLUSTER, str(nodes), "bash", "script.sh"]))

@@ -60,14 +60,15 @@ class Describer:
             self._places[cell.id] = place = len(self._places)
             bit = 1 << place
             for axis, value in name.values.items():
-                if axis != "devices":
+                # A scan's further axes only tell its cells apart.
+                if axis != "devices" and not (record.scan and axis in name.axes):
                     self._axes[axis][value] |= bit
             self._devices[name.devices] |= bit
             # Hardware costs more than an axis: a cell on every GPU of a machine used any one of them by necessity.
             for gpu in cell.gpus:
                 self._hardware[f"that used {gpu if gpu.startswith(('GPU', 'MIG')) else 'GPU ' + gpu}", 1.4] |= bit
-            if cell.node:
-                self._hardware[f"that ran on {cell.node}", 1.3] |= bit
+            for node in cell.nodes or filter(None, [cell.node]):
+                self._hardware[f"that ran on {node}", 1.3] |= bit
             if cell.outcome in PASSING:
                 self._passing |= bit
         self._all = (1 << len(self._places)) - 1

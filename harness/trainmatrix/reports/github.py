@@ -24,7 +24,7 @@ def defuse(text: str) -> str:
 def annotations(record: Record) -> list[str]:
     """One error for each cause and problem, as a step shows only ten, and a warning for what is flaky."""
     attribution = attribute(record)
-    errors = []
+    errors = [(f"suspect {some(one.nodes)}", [one.why]) for one in record.suspects]
     for cause in attribution.causes:
         example = cause.example
         lines = [example.heading, *first_lines(example.message, 20)]

@@ -69,6 +69,11 @@ def _failures_of_run(record: Record) -> list[Check]:
         Check(name=f"problem {number}", outcome="error", message=problem)
         for number, problem in enumerate(record.problems, 1)
     ]
+    found += [
+        Check(name=f"suspect {', '.join(one.nodes)}", outcome="failed", message=str(one)) for one in record.suspects
+    ]
+    for one in record.scan.undecided if record.scan else ():
+        found.append(Check(name=f"undecided {some(one.nodes)}", outcome="error", message=str(one)))
     if record.interrupted:
         found.append(Check(name=INTERRUPTED, outcome="error", message=verdict(record)))
     if cells := record.strict_failures():
