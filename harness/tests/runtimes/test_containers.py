@@ -6,6 +6,8 @@ import math
 import os
 import shutil
 import signal
+import socket
+import stat
 import subprocess
 import sys
 import threading
@@ -20,7 +22,9 @@ from support.packages import write_project
 from support.runs import CONTAINER_RUNTIMES, Project, in_podman, matrix, wait_for
 from trainmatrix.base.errors import BuildError, MachineryError
 from trainmatrix.base.resources import IMAGES
-from trainmatrix.runtimes.containers import apptainer
+from trainmatrix.runtimes import open_runtime
+from trainmatrix.runtimes.containers import apptainer, specs
+from trainmatrix.runtimes.containers import runtime as container_runtime
 from trainmatrix.runtimes.containers.attached import AttachedWorker
 from trainmatrix.runtimes.containers.engine import connect
 from trainmatrix.runtimes.containers.engines import DockerRuntime
@@ -203,6 +207,31 @@ def test_without_a_gpu_the_base_is_not_nvidias(engine, tmp_path, monkeypatch):
     for accelerator, base in ("cpu", "ubuntu:24.04"), ("cuda", "nvidia/cuda:13.0.2-devel-ubuntu24.04"):
         with runtime(base_image=None, accelerator=accelerator) as opened, pytest.raises(MachineryError, match=base):
             opened.prepare(Needs(suite="tiny", directory=tmp_path), pytest.fail)
+
+
+@pytest.mark.parametrize("name", CONTAINER_RUNTIMES)
+def test_only_a_worker_that_spans_nodes_gets_the_network_infiniband_and_the_shared_folder(tmp_path, name, monkeypatch):
+    Project(tmp_path, name)  # which skips where the runtime is absent
+    if os.geteuid():
+        pytest.skip("making a device file needs root")
+    (devices := tmp_path / "infiniband").mkdir()
+    os.mknod(devices / "uverbs0", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
+    monkeypatch.setattr(specs, "INFINIBAND", devices)
+    (shared := tmp_path / "shared").mkdir(0o700)
+    (suite := tmp_path / "suite").mkdir()
+    base = os.environ.get("TRAINMATRIX_BASE_IMAGE")
+    look = f"echo $(uname -n) $(readlink /proc/self/ns/net) $(ls {devices}) $(touch {shared}/file && echo written)"
+    monkeypatch.setattr(container_runtime, "WORKER_ARGUMENTS", ("-c", f"import os; os.system({look!r})"))
+    with open_runtime(
+        name, RuntimeOptions(run=uuid.uuid4().hex, accelerator="cpu", base_image=base, shared=shared)
+    ) as opened:
+        environment, seen = opened.prepare(Needs(suite="tiny", directory=suite), lambda _: None), {}
+        for spans in (False, True):
+            with environment.worker({}, [], spans=spans) as worker:
+                seen[spans] = b"".join(worker.lines()).decode().split()
+    network = os.readlink("/proc/self/ns/net")
+    assert seen[True] == [socket.gethostname(), network, "uverbs0", "written"]
+    assert (seen[False][0], len(seen[False]), network in seen[False]) == ("trainmatrix", 2, False)
 
 
 def test_gpus_are_asked_for_by_uuid(engine, environment):

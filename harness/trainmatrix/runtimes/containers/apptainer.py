@@ -27,7 +27,6 @@ from trainmatrix.runtimes.containers.engines import DockerRuntime, EngineRuntime
 from trainmatrix.runtimes.containers.runtime import ContainerRuntime
 from trainmatrix.runtimes.containers.specs import (
     HOSTS,
-    INFINIBAND,
     ContainerImage,
     ContainerSpec,
     bind_sources,
@@ -88,7 +87,7 @@ def options(spec: ContainerSpec, binds: dict[str, Path], scratch: Path) -> list[
         *("--containall", "--no-eval", f"--workdir={scratch}/work", f"--home={scratch}/home:{_HOME}"),
         *(mount_option(target, source) for target, source in binds.items()),
         *([mount_option(str(spec.shared), spec.shared.resolve(), writable=True)] if spec.shared else []),
-        *([f"--bind={INFINIBAND}"] if spec.infiniband() else []),
+        *(f"--bind={device}" for device in spec.infiniband()),
         *(["--nv"] if spec.gpus else []),
         f"--pwd={spec.workdir or '/'}",
         spec.image,

@@ -88,9 +88,7 @@ def host_config(engine: Engine, spec: ContainerSpec, mounted: Mapping[str, Path]
         ],
         device_requests=gpu_requests(engine, spec.gpus) or None,
         # NCCL, InfiniBand and offloading pin memory. A rootless engine may not raise the limit.
-        ulimits=[Ulimit(name="memlock", soft=-1, hard=-1)]
-        if (spec.gpus or spec.infiniband()) and not engine.rootless
-        else None,
+        ulimits=[Ulimit(name="memlock", soft=-1, hard=-1)] if spec.gpus and not engine.rootless else None,
         # The worker's output is the protocol, which the engine need not also write to disk.
         log_config=LogConfig(type="none"),
     )
