@@ -7,9 +7,9 @@ import signal
 import sys
 from pathlib import Path
 
+from trainmatrix_kit.wire.homes import open_home
 from trainmatrix_kit.wire.protocol import IMPORT_TIMED_OUT
 from trainmatrix_kit.worker import processes
-from trainmatrix_kit.worker.home import open_home
 
 
 def main() -> int:

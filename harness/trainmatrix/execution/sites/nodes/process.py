@@ -32,6 +32,7 @@ from trainmatrix.execution.sites.nodes.messages import (
 from trainmatrix.execution.sites.nodes.streams import LineStream
 from trainmatrix.planning.hardware import Hardware, examine
 from trainmatrix.stacks.needs import Overrides
+from trainmatrix_kit.wire.homes import remove_abandoned
 
 _POLL_SECONDS = 0.05
 # Seconds without a word from the harness after which this node takes itself to be cut off, and cleans up.
@@ -145,6 +146,8 @@ def serve(connection: Connection | LineStream) -> None:
     # The connection closes with this process, which is how the harness knows that the node is clean.
     for runner in started:
         runner.join()
+    # On a busy disk, a worker may have been killed before it had removed its folder.
+    remove_abandoned(Path(tempfile.gettempdir()))
 
 
 def _standard_streams() -> LineStream:

@@ -14,23 +14,30 @@ _MARKER = ".trainmatrix-worker"
 
 @contextlib.contextmanager
 def open_home() -> Iterator[Path]:
-    """A killed worker cannot remove its folder, so each new worker removes the folders of dead ones."""
+    """A killed worker cannot remove its folder, so a node's process and each new worker remove the folders of dead ones."""
     # The name is short, because the path of a Unix socket under it is limited to about a hundred bytes.
     home = Path(tempfile.mkdtemp(prefix="tm"))
     try:
         with open(home / "unlocked", "w") as marker:
             fcntl.flock(marker, fcntl.LOCK_EX)
             os.rename(marker.name, home / _MARKER)
-            _remove_abandoned(home.parent)
+            remove_abandoned(home.parent)
             yield home
     finally:
-        shutil.rmtree(home, ignore_errors=True)
+        _remove(home)
 
 
-def _remove_abandoned(parent: Path) -> None:
+def _remove(home: Path) -> None:
+    """The marker goes last, so that what is left is still known for a worker's if this process is killed meanwhile."""
+    for folder in home.glob("*/"):
+        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(home, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
     for folder in parent.glob("tm????????"):
         with contextlib.suppress(OSError):
             if folder.lstat().st_uid == os.getuid():
                 with open(folder / _MARKER) as marker:
                     fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder, ignore_errors=True)
+                    _remove(folder)
