@@ -23,6 +23,7 @@ from trainmatrix.config.suites import Suite, find_suites
 from trainmatrix.planning.hardware import detect
 from trainmatrix.planning.plan import PlannedCell, make_plan
 from trainmatrix.results.record import WENT_WRONG, Outcome, Record
+from trainmatrix_kit.wire.names import CellName
 
 DOCS = Path(__file__).parent
 SUPPORT = DOCS / "support.json"
@@ -32,6 +33,7 @@ _ON_A_SHIM = "†"
 _GPU_ONLY = (
     "NCCL, also beside gloo in the Trainer's FSDP cells, and every CUDA kernel",
     "tf32, Paddle's GPU build, and Paddle's bf16 and fp16",
+    "NCCL and InfiniBand between nodes, and `trainmatrix scan` on GPUs",
     "offload from a GPU to pinned memory, and DeepSpeed's compiled optimizers",
     "FSDP, DeepSpeed and fp16 in Accelerate, the Trainer and Lightning without their shims",
     "the checks under *Needs a GPU*, and the known issues marked *on CUDA*, whose causes were reproduced on CPU",
@@ -116,8 +118,21 @@ def support_page(support: Path = SUPPORT) -> Iterator[str]:
                 for at in product([strategy], suite.matrix.precision)
             )
             yield _row(f"`{strategy}`", *(_status(group, seen) for group in groups))
+        yield from _across_nodes(suite, seen)
         shims = {shim for place in seen["shims"].values() for one in cells for shim in place.get(one.id, [])}
         yield from _remarks(suite, sorted(shims))
+
+
+def _across_nodes(suite: Suite, seen: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for accelerator, place in _PLACES.items():
+        shims = seen["shims"].get(accelerator, {})
+        cells = [
+            (f"`{name.partition('/')[2]}`" if outcome == Outcome.PASSED else f"(`{name.partition('/')[2]}`)")
+            + (_ON_A_SHIM if name in shims else "")
+            for name, outcome in seen["cells"].get(accelerator, {}).items()
+            if (cell := CellName.parse(name)) and cell.suite == suite.name and cell.nodes > 1
+        ]
+        yield from ("", f"[Across nodes](nodes.md), on {place}: {', '.join(cells)}.") if cells else ()
 
 
 def _on_gpus(cells: Sequence[PlannedCell], outcomes: dict[str, str]) -> Iterator[str]:

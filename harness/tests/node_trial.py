@@ -26,7 +26,7 @@ CELLS = [f"{suite}/{strategy}/fp32/4" for suite, strategies in STRATEGIES.items(
 ALLOCATED = "salloc --quiet --exclusive --no-kill"
 VENV = "--runtime venv --accelerator cpu"
 SCAN = f"{ALLOCATED} -N4 trainmatrix scan --slurm {VENV}"
-TIMED = f"{ALLOCATED} -N2 trainmatrix run --slurm {VENV} --nodes 2 collectives/default/fp32/2 -k bandwidth --launches 4"
+TIMED = f"{ALLOCATED} -N2 trainmatrix run --slurm {VENV} --nodes 2 collectives/default/fp32/2 -k bandwidth --launches 6"
 
 
 def records(project):
@@ -62,6 +62,15 @@ def ray(project):
 
 def apptainer(project):
     return spanning(project, f"{ALLOCATED} -N2 trainmatrix run --slurm", CELLS[:2], "apptainer")
+
+
+def many_ranks(project):
+    """It needs 20 GB of memory."""
+    build(project, "torch", "--runtime", "venv")
+    run = f"{ALLOCATED} -N8 trainmatrix run --slurm {VENV} --jobs 1 -k 'matches_reference or took_effect or test_data'"
+    on_cluster(project, 8, f"{run} --nodes 4 torch/ddp/fp32/32 || true\n{run} --nodes 8 torch/fsdp2/fp32/64 || true")
+    cells = {cell["id"]: cell["reason"] or "passed" for run in records(project) for cell in run["cells"]}
+    return [*cells.values()] == ["passed"] * 2, cells
 
 
 def local_rank(project):
@@ -160,7 +169,7 @@ def against_itself(project):
 
 
 TRIALS = (
-    *(slurm, ray, apptainer, local_rank),
+    *(slurm, ray, apptainer, many_ranks, local_rank),
     *(wrong_node, slow_node, cut_off_node, three_at_once, scan_under_ray, healthy, simulated),
     *(slowed_link, against_itself),
 )

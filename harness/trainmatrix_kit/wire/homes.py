@@ -14,7 +14,7 @@ _MARKER = ".trainmatrix-worker"
 
 @contextlib.contextmanager
 def open_home() -> Iterator[Path]:
-    """A killed worker cannot remove its folder, so a node's process and each new worker remove the folders of dead ones."""
+    """A killed worker cannot remove its folder, so each new worker removes those of dead ones, as a node does."""
     # The name is short, because the path of a Unix socket under it is limited to about a hundred bytes.
     home = Path(tempfile.mkdtemp(prefix="tm"))
     try:
