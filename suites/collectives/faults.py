@@ -1,5 +1,6 @@
 """The faults of faults.toml. Each is on the last rank, or on the host that FAULTY_HOST names."""
 
+import itertools
 import os
 import socket
 from collections.abc import Callable
@@ -66,4 +67,14 @@ def one_device_rounds_apart() -> None:
     def _(original: Original, self: torch.optim.SGD) -> None:
         original(self)
         if _is_here():
+            _flip_last_bit(self.param_groups[0]["params"][-1].data)
+
+
+def one_bit_flips_once() -> None:
+    steps = itertools.count()
+
+    @replace(torch.optim.SGD, "step")
+    def _(original: Original, self: torch.optim.SGD) -> None:
+        original(self)
+        if _is_here() and next(steps) == 2:
             _flip_last_bit(self.param_groups[0]["params"][-1].data)

@@ -43,6 +43,8 @@ def project(tmp_path):
 
 
 def held(project, *strategies):
+    # With no durations of earlier runs, the cells start in the order of the plan.
+    project.env["TRAINMATRIX_CACHE"] = str(project.folder / "cache")
     project.suite("s", matrix(*strategies, devices=2), HELD.format(gate=project.folder / "gate"))
 
 
@@ -259,7 +261,7 @@ def test_a_script_that_fails_on_one_node_or_in_its_reference_says_where(project)
     options = f"--slurm --nodes 2 --devices 2 --accelerator cpu --python {programs_of('torch')}/python -k rates"
     for name in ("RANK", "WORLD_SIZE"):
         (project.folder / f"{name}.py").write_text(stop.format(name) + (SCRIPTS / "plain.py").read_text())
-    each = f"{ALLOCATED} -N2 trainmatrix check {options} --results $name -- $name.py --batch 4 || [ $? = 1 ]"
+    each = f"{ALLOCATED} -N2 trainmatrix check {options} --results $name -- $name.py --batch 4 >log || [ $? = 1 ]"
     on_cluster(project, 2, f"for name in RANK WORLD_SIZE; do {each}; done")
     (own,), (reference,) = (stored(project, name).values() for name in ("RANK", "WORLD_SIZE"))
     assert own["reason"].startswith("rank 1 of the script on node2 exited with code 1")

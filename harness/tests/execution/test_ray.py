@@ -17,6 +17,9 @@ from support.nvml import H100, T4, install_driver, uuid_of
 from support.packages import write_project
 from support.runs import Project, matrix, press_ctrl_c, wait_for
 
+# They share one cluster.
+pytestmark = pytest.mark.xdist_group("ray")
+
 # A test that waits here holds its cell open for as long as the test outside needs it.
 HELD = """
     import os, pathlib, time

@@ -157,7 +157,7 @@ def test_current_takes_no_overrides():
 
 def test_every_runtime_and_site_that_the_settings_can_name_is_registered():
     assert {"auto", *runtimes.RUNTIMES} == set(settings.RUNTIMES)
-    assert {Settings().site, Settings(ray="auto").site} == set(SITES)
+    assert {Settings().site, Settings(ray="auto").site, Settings(slurm=True).site} == set(SITES)
     assert all(callable(pkgutil.resolve_name(name)) for name in [*runtimes.RUNTIMES.values(), *SITES.values()])
 
 

@@ -31,6 +31,7 @@ def test_one_gpu_leaves_out_only_the_faults_that_need_more():
         *("fsdp-never-shards", "mixed-precision-policy-ignored", "clipped-by-the-shards-norm", "overflow-stays-local"),
         *("pipeline-loses-a-chunk", "averaged-over-the-whole-mesh", "expert-gradients-summed", "experts-not-averaged"),
         *("ranks-shuffle-apart", "no-sync-never-ends", "prepared-model-never-reduces"),
+        *("one-bit-in-transit", "summed-in-bf16", "odd-tail-dropped", "parts-swapped", "one-device-rounds-apart"),
     }
 
 
