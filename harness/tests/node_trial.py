@@ -156,7 +156,8 @@ def slowed_link(project):
         project.command("compare", "before/latest", "after/latest", *more) for more in ([], ["--max-slowdown", "10"])
     )
     slower = [line for line in free.stdout.splitlines() if ": slower;" in line]
-    return (len(slower), free.returncode, bound.returncode) == (6, 0, 1), "\n".join(["", *slower])
+    # Only what node2 sends is slowed, and the broadcast that is timed goes to it.
+    return (len(slower), free.returncode, bound.returncode) == (5, 0, 1), "\n".join(["", *slower])
 
 
 def against_itself(project):
