@@ -59,10 +59,10 @@ The command exits 1 unless all of this holds:
 - On the good release, the check passes. Another part of it may have a known issue.
 - A bug with no fix fails in the same way on the locked versions, and the suite reports it as a known issue there."""
 _SAMPLING = """\
-A bug that a check was written for says little about the next one. So a model drew a sample without looking at the
-checks: for each framework, the first silent bugs in its history or in a search of its tracker that can show on CPU in a
-release of 2023 or later. A bug counts as caught at first try only if the suites of commit 97b47d1, which are older than
-the sample, tell its two releases apart."""
+A bug that a check was written for says little about the next one. So a language model drew a blind sample, without
+looking at the checks: for each framework, the first silent bugs in its history or in a search of its tracker that can
+show on CPU in a release of 2023 or later. A bug counts as caught at first try only if the suites of commit 97b47d1,
+which are older than the sample, tell its two releases apart."""
 _BUG_KEYS = {
     "`description`, `link`": "What goes wrong, and the report or the fix.",
     "`package`, `fails`, `passes`": "The bad and the good release, in quotes. A bug with no fix has no `passes`.",
@@ -83,18 +83,31 @@ def commands_page() -> Iterator[str]:
     yield from (HEADER, "# Commands", "")
     yield "Settings, patterns and exit codes are explained in [Running the matrix](running.md)."
     group: Any = typer.main.get_command(app)
+    of_run = _arguments(group.commands["run"])
     for name, command in group.commands.items():
-        visible = [parameter for parameter in command.params if not getattr(parameter, "hidden", False)]
+        arguments = _arguments(command)
+        shared = [usage for usage, meaning in arguments.items() if name != "run" and of_run.get(usage) == meaning]
         yield from ("", f"## {name}", "", (command.help or "").strip())
-        if visible:
-            yield from ("", _row("argument", "meaning"), _row("---", "---"))
-        for parameter in visible:
-            if parameter.param_type_name == "argument":
-                usage = parameter.metavar or parameter.name.upper()
-            else:
-                value = "" if parameter.is_flag else parameter.metavar or parameter.name.upper()
-                usage = f"{', '.join(parameter.opts)} {value}".strip()
-            yield _row(f"`{usage}`", parameter.help or "")
+        if own := [_row(f"`{usage}`", meaning) for usage, meaning in arguments.items() if usage not in shared]:
+            yield from ("", _row("argument", "meaning"), _row("---", "---"), *own)
+        if shared:
+            flags = ", ".join(f"`{usage.split()[0].rstrip(',')}`" for usage in shared)
+            yield from ("", f"Arguments shared with [`run`](#run): {flags}.")
+
+
+def _arguments(command: Any) -> dict[str, str]:
+    """The help of each visible argument, by its usage."""
+    arguments = {}
+    for parameter in command.params:
+        if getattr(parameter, "hidden", False):
+            continue
+        if parameter.param_type_name == "argument":
+            usage = parameter.metavar or parameter.name.upper()
+        else:
+            value = "" if parameter.is_flag else parameter.metavar or parameter.name.upper()
+            usage = f"{', '.join(parameter.opts)} {value}".strip()
+        arguments[usage] = parameter.help or ""
+    return arguments
 
 
 def support_page(support: Path = SUPPORT) -> Iterator[str]:
@@ -103,10 +116,10 @@ def support_page(support: Path = SUPPORT) -> Iterator[str]:
     plan = make_plan(Settings(), suites, detect("cpu"))
     yield from (HEADER, "# What has run where", "")
     yield "`CPU 1 2 4` means that the cells with those device counts have passed on CPU ranks, and `GPU` the same on"
-    yield "CUDA. A count in brackets has run and ended as a known issue. `written` means that the code is there and"
-    yield f"passes nowhere yet. {_ON_A_SHIM} marks a result that rests on a [shim](verdicts.md#shims-and-patches)."
+    yield "CUDA. A count in parentheses ended as a known issue. `written` means that the cells are implemented and have"
+    yield f"passed nowhere yet. {_ON_A_SHIM} marks a result that rests on a [shim](verdicts.md#shims-and-patches)."
     yield from ("", "The tables are drawn from real runs. `nox -s docs -- results/latest` adds one, which may be of")
-    yield "only some cells. A run with `-k`, `--with` or `--env`, or on `--runtime current`, is refused."
+    yield "only some cells. It must be on the locked versions, without `-k`, `--env`, named stacks or planted faults."
     yield from ("", "## On GPUs", "", *_on_gpus(plan.cells, seen["cells"].get("cuda", {})))
     for suite in suites:
         cells = [planned for planned in plan.cells if planned.cell.suite == suite.name]
