@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 
 from trainmatrix_kit import machine
 from trainmatrix_kit.exchange import SHARED_SCRATCH, FileExchange
-from trainmatrix_kit.launcher import LAUNCHER_VARIABLES
+from trainmatrix_kit.launcher import LAUNCHER_VARIABLES, WARM_PYTHON
 from trainmatrix_kit.wire.names import CellName
 from trainmatrix_kit.wire.protocol import UNITS, Unit
 
@@ -71,6 +72,16 @@ class Cell(FileExchange):
     def launcher_environment(self) -> dict[str, str]:
         """The environment for a launcher that a test starts: this process's, without torchrun's rank variables."""
         return {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
+
+    def python_for(self, launcher: str, *, cold: bool = False) -> str:
+        """The Python with which to start this launcher and its ranks. The report says whether it was warm.
+
+        A warm one forks the worker, so what the suite preloads is imported already, and has read the worker's variables.
+        """
+        warm = None if cold else os.environ.get(WARM_PYTHON)
+        how = "warm ranks, which are forks of the worker" if warm else "cold ranks, which import everything anew"
+        self.notes.setdefault("remarks", []).append(f"{launcher} started {how}")
+        return warm or sys.executable
 
     @property
     def shares_devices(self) -> bool:

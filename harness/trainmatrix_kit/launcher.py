@@ -15,6 +15,8 @@ _VARIABLE = re.compile(r"\$\$|\$(\w+)|\$\{(\w+)\}")
 LOOPBACK = "127.0.0.1"
 #: In a cell that spans nodes, this variable has the address of each, separated by commas.
 ADDRESSES = "TRAINMATRIX_NODE_ADDRESSES"
+#: A program that takes Python's arguments, and runs them in a fork of the worker. It is empty if there is none.
+WARM_PYTHON = "TRAINMATRIX_WARM_PYTHON"
 
 
 def rank_variables(rank: int, size: int, port: int, per_node: int = 0, address: str = LOOPBACK) -> dict[str, str]:

@@ -12,11 +12,15 @@ from lightning import Fabric
 from spawned import SpawnedRanks
 
 from trainmatrix_kit.adapter import Layout, Reading, Trained
+from trainmatrix_kit.cell import Cell
 from trainmatrix_kit.job import Job
 from trainmatrix_kit.loaders import Loaded
 from trainmatrix_kit.pytorch import await_rendezvous
 
 T = TypeVar("T")
+
+#: The precision and device count of the `ddp-spawn` cell whose ranks are new interpreters.
+_COLD = ("bf16", 2)
 
 
 class _Offering:
@@ -27,8 +31,9 @@ class _Offering:
 class FabricAdapter(_Offering, ExitStack):
     """A context manager that ends the ranks it has spawned when it exits."""
 
-    def __init__(self) -> None:
+    def __init__(self, cell: Cell) -> None:
         super().__init__()
+        self._cell = cell
         self._spawned: dict[int, SpawnedRanks] = {}
 
     def train(self, job: Job) -> list[Trained]:
@@ -50,7 +55,9 @@ class FabricAdapter(_Offering, ExitStack):
             await_rendezvous()
             return [with_fabric.fabric_for(job).launch(function, job)]
         if job.devices not in self._spawned or self._spawned[job.devices].ended:
-            self._spawned[job.devices] = self.enter_context(SpawnedRanks(with_fabric.fabric_for(job), job.devices))
+            python = self._cell.python_for("ddp_spawn", cold=(job.precision, self._cell.devices) == _COLD)
+            ranks = SpawnedRanks(with_fabric.fabric_for(job), job.devices, python)
+            self._spawned[job.devices] = self.enter_context(ranks)
         return self._spawned[job.devices].call(function, job)
 
 

@@ -13,5 +13,5 @@ def adapter(cell: Cell) -> Iterator[FabricAdapter | TrainerAdapter]:
     if cell.strategy.startswith("trainer"):
         yield TrainerAdapter()
     else:
-        with FabricAdapter() as fabric:
+        with FabricAdapter(cell) as fabric:
             yield fabric

@@ -1,4 +1,4 @@
-"""One launch by Fabric's `ddp_spawn` that serves many jobs, as each spawned rank has to import Lightning anew."""
+"""One launch by Fabric's `ddp_spawn` that serves many jobs, since a launch takes longer than a job."""
 
 import gc
 import multiprocessing
@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
@@ -27,8 +28,11 @@ def _serve(fabric: Fabric, pipes: list[Connection]) -> None:
 
 
 class SpawnedRanks(ExitStack):
-    def __init__(self, fabric: Fabric, devices: int) -> None:
+    def __init__(self, fabric: Fabric, devices: int, python: str) -> None:
         super().__init__()
+        # The tracker needs no framework, and the worker knows it by the command line of a real interpreter.
+        resource_tracker.ensure_running()
+        multiprocessing.set_executable(python)
         # Each launch gets its own port, because the launch for another device count may still be listening.
         os.environ["MASTER_PORT"] = str(self.enter_context(reserve_ports()))
         self._pipes, theirs = zip(*(multiprocessing.Pipe() for _ in range(devices)), strict=True)

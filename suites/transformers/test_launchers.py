@@ -4,7 +4,6 @@ import functools
 import json
 import math
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,8 @@ from trainmatrix_kit.ports import reserve_ports
 from trainmatrix_kit.pytorch import DTYPES
 
 SHARDED_CELLS = ("*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
+#: In this cell the launchers and their ranks are new interpreters.
+COLD = ("fsdp-full-shard", "bf16")
 SCRIPT = Path(__file__).with_name("finetune.py")
 STEPS_PER_EPOCH = 3
 
@@ -39,11 +40,11 @@ def launch(cell):
     cell.require_shared_devices()
 
     def run(launcher, arguments, folder):
+        python = cell.python_for(launcher.__name__.replace("_", " "), cold=(cell.strategy, cell.precision) == COLD)
+        env = cell.launcher_environment() | {"PYTHON_EXEC": python}
         with reserve_ports() as port:
-            command = [sys.executable, "-m", *launcher(cell, port), str(SCRIPT), str(folder), *arguments]
-            ended = subprocess.run(
-                command, env=cell.launcher_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-            )
+            command = [python, "-m", *launcher(cell, port), str(SCRIPT), str(folder), *arguments]
+            ended = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         print(ended.stdout)
         return ended.returncode, ended.stdout
 

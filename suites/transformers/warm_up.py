@@ -1,6 +1,10 @@
-"""Preloaded: does once, in the worker, what every rank would otherwise do for DeepSpeed, PEFT and its first save."""
+"""Preloaded: does once, in the worker, what every rank would otherwise do for launchers, DeepSpeed, PEFT and a save."""
 
 import contextlib
+
+from trainmatrix_kit.imports import import_if_present
+
+import_if_present("accelerate.commands.launch", "torch.distributed.run")
 
 # Most strategies do not need DeepSpeed. If it is absent or broken, the cells that need it report the import error.
 with contextlib.suppress(Exception):

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from trainmatrix_kit.exchange import ANNOUNCEMENTS, SHARED_SCRATCH, write_whole
-from trainmatrix_kit.launcher import ADDRESSES, rank_variables
+from trainmatrix_kit.launcher import ADDRESSES, WARM_PYTHON, rank_variables
 from trainmatrix_kit.resizing import extra_rank_variables
 from trainmatrix_kit.worker import processes
 from trainmatrix_kit.worker.channel import Lines, Message
@@ -24,6 +24,7 @@ from trainmatrix_kit.worker.peers import Receiver, interface_of
 from trainmatrix_kit.worker.ranks import Launcher, Rank, stacks_of
 from trainmatrix_kit.worker.state import CellState
 from trainmatrix_kit.worker.variables import cell_variables
+from trainmatrix_kit.worker.warm_python import open_warm_python
 
 _LARGEST_JUNIT = 64 * 1024 * 1024
 # A network file system may take a moment to show a folder that another node has made.
@@ -41,6 +42,7 @@ class NodeRanks:
         self._extra_ranks: list[Rank] = []
         self._announcements: int | None = None
         self._announced = Lines()
+        self._warm_python = ""
 
     def obey(self, order: Message, content: bytes = b"") -> None:
         match order["kind"]:
@@ -97,6 +99,7 @@ class NodeRanks:
         exits = self._resources.enter_context(processes.child_exits())
         self._resources.callback(self._end_processes)
         self._watch(exits, partial(self._reap, exits))
+        self._warm_python = "" if cell.cold else self._offer_warm_python()
         if cell.peers:
             os.mkfifo(self._scratch / "announcements")
             # It is open for writing too, so that it never reads as ended between two writers.
@@ -113,9 +116,18 @@ class NodeRanks:
             if rank.channel:
                 self._watch(rank.channel.socket.fileno(), partial(self._listen, rank))
 
+    def _offer_warm_python(self) -> str:
+        """Its path, or nothing if the scratch folder cannot hold it. Launchers then start new interpreters."""
+        try:
+            python = self._resources.enter_context(open_warm_python(self._scratch))
+        except OSError:
+            return ""
+        self._watch(python.listener.fileno(), partial(python.serve_one, self._close_in_child))
+        return str(python.program)
+
     def _variables(self) -> dict[str, str]:
         cell, group = self._cell, self._group
-        env = cell_variables(cell.run, self._scratch)
+        env = cell_variables(cell.run, self._scratch) | {WARM_PYTHON: self._warm_python}
         if not cell.peers:
             return env
         env |= {ANNOUNCEMENTS: str(self._scratch / "announcements"), ADDRESSES: ",".join(group["addresses"])}

@@ -44,6 +44,8 @@ def preload(modules: list[str], frameworks: list[str]) -> None:
         session.import_plugins()
         for module in () if imported.absent(frameworks) else modules:
             importlib.import_module(module)
+        # pytest ends each session by collecting garbage.
+        gc.freeze()
         session.warm_up()
         imported.distribution_of()
         _keep_code()

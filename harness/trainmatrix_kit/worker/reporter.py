@@ -130,7 +130,8 @@ class Reporter:
             report = {"outcome": last.outcome, "message": last.message, "details": "", "seconds": last.seconds}
             self._channel.send({"kind": "report", "report": {**report, "notes": notes}})
         if not self._channel.ask({"kind": "waiting"})["go"] and nextitem:
-            item.session.shouldstop = "the remaining checks get new ranks"
+            # With `shouldstop`, pytest would spend a tenth of a second on formatting a traceback.
+            item.session.shouldfail = "the remaining checks get new ranks"
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
