@@ -105,4 +105,6 @@ def test_a_long_cell_shows_its_latest_line(project):
     )
     words = ["check", "--accelerator", "cpu", "--devices", "1", "--", "train.py"]
     ended = project.finish(project.spawn([sys.executable, "-c", sooner, *words]))
-    assert re.search(r"^train/default/fp32/1, after \d+ s: \[rank 0\] loading$", ended.stdout, re.MULTILINE)
+    assert re.search(
+        r"^train/default/fp32/1, after \d+ s, in test_\w+: \[rank 0\] loading$", ended.stdout, re.MULTILINE
+    )

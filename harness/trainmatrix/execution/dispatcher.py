@@ -41,14 +41,28 @@ class Concluded:
 
 
 @dataclass(frozen=True)
-class Printed:
-    """The latest line of a running cell."""
+class Activity:
+    """What a running cell is doing. The fields are those of `protocol.Output`."""
 
     cell: str
     line: str
+    check: str | None
+    program: str
 
 
-Update = events.Event | Building | Notice | Printed | Concluded
+@dataclass(frozen=True)
+class Queued:
+    """The cells that are about to run, and how many seconds cells took in earlier runs."""
+
+    cells: Sequence[PlannedCell]
+    durations: Mapping[str, float]
+    # Whether launches that only time the cells will follow them.
+    timed: bool
+
+
+# The updates that the journal does not store.
+Transient = Building | Notice | Activity | Queued | Concluded
+Update = events.Event | Transient
 
 
 class Dispatcher:
@@ -86,6 +100,7 @@ class Dispatcher:
 
     def run(self, durations: Mapping[str, float], interruption: Interruption) -> bool:
         """Returns whether every cell finished."""
+        self._emit(Queued(self._todo, durations, timed=bool(self._timing.launches)))
         for planned in self._todo:
             # A cell that has never run may be the longest, so its time limit serves as its expected duration.
             self._submit(planned, durations.get(planned.id, planned.timeout))
@@ -192,7 +207,8 @@ class Dispatcher:
         elif message["kind"] == "file":
             attempt.add_file(message)
         elif message["kind"] == "output":
-            self._emit(Printed(assignment.planned.id, self._masker.value(message["line"])))
+            line, check, program = (self._masker.value(message[key]) for key in ("line", "check", "program"))
+            self._emit(Activity(assignment.planned.id, line, check, program))
         elif message["kind"] == "done":
             suite = assignment.planned.cell.suite
             if message["status"] in ("finished", "deselected") and (why := self._idle_mark(suite, message)):

@@ -1,4 +1,4 @@
-"""How long cells took before, so that the longest start first. Only a hint, so its failures are ignored."""
+"""How long cells took before, for their order and for the time left. Only a hint, so its failures are ignored."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,8 @@ def load_durations(plan: Plan) -> dict[str, float]:
 
 
 def save_durations(plan: Plan, record: Record) -> None:
-    for suite in plan.suites:
+    # With -k, cells run only some of their checks.
+    for suite in () if record.keyword else plan.suites:
         whole = [
             cell for cell in record.cells if cell.outcome in _RAN_TO_THE_END and cell.name and cell.name.suite == suite
         ]

@@ -10,9 +10,9 @@ from trainmatrix.base.errors import MachineryError
 from trainmatrix.base.processes import catch_interruptions
 from trainmatrix.base.secrets import masking_errors
 from trainmatrix.config.settings import Settings
-from trainmatrix.execution.dispatcher import Concluded, Dispatcher, Printed, Update
+from trainmatrix.execution.dispatcher import Concluded, Dispatcher, Transient, Update
 from trainmatrix.execution.durations import load_durations, save_durations
-from trainmatrix.execution.executor import Building, Notice, OpenExecutor
+from trainmatrix.execution.executor import OpenExecutor
 from trainmatrix.execution.header import as_planned, describe_run
 from trainmatrix.execution.resume import require_same_run
 from trainmatrix.execution.sites.local import open_local
@@ -64,7 +64,7 @@ def execute(
             def emit(update: Update) -> None:
                 if rounds and isinstance(update, Concluded):
                     results.append(update.result)
-                if not isinstance(update, Building | Notice | Printed | Concluded):
+                if not isinstance(update, Transient):
                     log.append(update)
                 for watcher in watchers:
                     watcher(update)

@@ -181,11 +181,13 @@ class File(TypedDict):
 
 
 class Output(TypedDict):
-    """The latest line that a cell has printed. It is sent every few seconds, and is no part of the record."""
+    """What a cell is doing. It is sent every few seconds, even by a silent cell, and is no part of the record."""
 
     kind: Literal["output"]
     ticket: int
-    line: str
+    line: str  # the latest, or empty if it has printed none since the last message
+    check: str | None  # empty between checks; None from a node other than the first, which does not know
+    program: str  # what works for a silent cell besides Python, such as a compiler; or empty
 
 
 class Mark(TypedDict):

@@ -66,7 +66,7 @@ class RankGroup:
                 cell.loop.turn(0 if self._events else min(wait, OUTPUT_SECONDS))
                 while self._events:
                     self._handle(self._events.popleft()[1])
-                cell.send_output()
+                cell.send_output(self._check.name if self._check else "")
                 if lost := next((node for node, peer in cell.peers.items() if not peer.open), None):
                     cell.give_up(f"the connection between {cell.name} and {cell.names[lost]} was lost")
             more = self._conclude()

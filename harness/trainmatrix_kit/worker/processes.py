@@ -116,6 +116,17 @@ def end_descendants(keep: Collection[int] = ()) -> None:
                 os.waitpid(pid, os.WNOHANG)
 
 
+def busy_program() -> str:
+    """Of the descendants that are working now and are not Python, the name of the one that has worked longest."""
+    busy = [(0, "")]
+    for pid in _descendants(()):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+            fields, name = stat.read().rpartition(b")")[2].split(), os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+            if fields[0] in (b"R", b"D") and not name.startswith("python"):
+                busy.append((int(fields[11]) + int(fields[12]), name))
+    return max(busy)[1]
+
+
 def _is_cleanup_helper(pid: int) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
         command = file.read()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from trainmatrix_kit.wire.protocol import CheckReport, Done, File, Mark, Output, RankReport, Run, Stage
+from trainmatrix_kit.worker import processes
 from trainmatrix_kit.worker.channel import Channel
 from trainmatrix_kit.worker.imported import WatchedPackages
 from trainmatrix_kit.worker.logs import CappedLog
@@ -14,6 +15,8 @@ from trainmatrix_kit.worker.loop import Loop
 from trainmatrix_kit.worker.peers import Peer
 
 OUTPUT_SECONDS = 2.0
+# A cell that has nothing new to tell reports this often.
+_SILENT_SECONDS = 6.0
 _ALONE = (
     "its ranks imported torch and never formed a process group, so each ran on its own and no collective was tested; "
     "call torch.distributed.init_process_group"
@@ -51,7 +54,9 @@ class CellState:
     reason: str = ""
     stacks: dict[str, str] = field(default_factory=dict)
     exit_codes: list[int] = field(default_factory=list)
+    _output_read: float = field(default_factory=time.monotonic)
     _output_sent: float = field(default_factory=time.monotonic)
+    _check_sent: str | None = None
 
     @property
     def name(self) -> str:
@@ -78,13 +83,20 @@ class CellState:
         self.crash(reason)
         self.given_up = True
 
-    def send_output(self) -> None:
-        if time.monotonic() < self._output_sent + OUTPUT_SECONDS:
+    def send_output(self, check: str | None = None) -> None:
+        """`check` is the one that the ranks are in, which only the first node knows."""
+        if (now := time.monotonic()) < self._output_read + OUTPUT_SECONDS:
             return
         latest = max(self.logs.values(), key=lambda log: log.written)
-        if latest.written > self._output_sent and (line := latest.latest_line()):
-            self.server.send(Output(kind="output", ticket=self.run["ticket"], line=line))
-        self._output_sent = time.monotonic()
+        line = latest.latest_line() if latest.written > self._output_read else ""
+        self._output_read = now
+        silent = not line and now >= self._output_sent + _SILENT_SECONDS
+        program = processes.busy_program() if silent else ""
+        if line or program or check != self._check_sent or (silent and check is not None):
+            self.server.send(Output(kind="output", ticket=self.run["ticket"], line=line, check=check, program=program))
+        elif not silent:
+            return
+        self._output_sent, self._check_sent = now, check
 
     def crash(self, reason: str) -> None:
         if self.status in ("finished", "deselected"):
