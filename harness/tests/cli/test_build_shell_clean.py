@@ -13,6 +13,8 @@ def project(tmp_path):
     """With no engine and a cache of its own, so that `clean` can reach nothing but what the test made."""
     with Project(tmp_path) as project:
         project.env |= {"DOCKER_HOST": f"unix://{tmp_path}/absent.sock", "TRAINMATRIX_CACHE": str(tmp_path / "cache")}
+        # Podman is found on the PATH.
+        project.env["PATH"] = str(tmp_path)
         yield project
 
 

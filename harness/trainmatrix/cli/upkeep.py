@@ -67,7 +67,7 @@ def clean(
     containers: Annotated[bool, typer.Option("--containers", help="Only orphaned containers.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="List what would go, and remove nothing.")] = False,
 ) -> None:
-    """Remove this tool's old runs, images, environments and orphaned containers. What a run is using stays."""
+    """Remove this tool's old runs, images, environments, operators and orphaned containers. What is in use stays."""
     import contextlib
     import itertools
     import math
@@ -88,12 +88,19 @@ def clean(
         print(f"containers and images are left alone: {str(error).partition('; ')[0]}")
     else:
         found.append(leftovers.old_containers(engine))
-        found += [] if containers else [leftovers.old_images(engine, before)]
+        found += (
+            [] if containers else [leftovers.old_images(engine, before), leftovers.old_operator_volumes(engine, before)]
+        )
     if not containers:
         runs = leftovers.old_runs(settings.results, before, keep_latest=not everything)
         found += [leftovers.old_environments(before), leftovers.old_files(before), leftovers.old_clones(before), runs]
+        found.append(leftovers.old_operator_folders(before))
         with contextlib.suppress(MachineryError):
-            found.append(leftovers.old_podman_images(Podman(), before))
+            podman = Podman()
+            found += [
+                leftovers.old_podman_images(podman, before),
+                leftovers.old_podman_operator_volumes(podman, before),
+            ]
 
     removed = set()
     for leftover in itertools.chain(*found):

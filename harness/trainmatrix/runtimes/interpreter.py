@@ -7,7 +7,7 @@ import sysconfig
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from trainmatrix.base.errors import MachineryError
 from trainmatrix.base.files import digest
 from trainmatrix.base.processes import kill_marked
 from trainmatrix.base.resources import KIT
+from trainmatrix.runtimes import operators
 from trainmatrix.runtimes.interface import (
     GRACE_SECONDS,
     WORKER_ARGUMENTS,
@@ -71,17 +72,20 @@ class LocalEnvironment:
     bin_folder: Path
     directory: Path
     inherited: Mapping[str, str]
+    # What its compiled operators depend on, from `operators.identity`.
+    identity: str
     image_digest: str | None = None
     overrides: Overrides = field(default_factory=Overrides)
     origin: Origin = field(default_factory=Origin)
 
     @contextmanager
     def worker(self, env: Mapping[str, str], gpus: Sequence[str], *, spans: bool = False) -> Iterator[WorkerProcess]:
-        process = LocalWorker([str(self.python), *WORKER_ARGUMENTS], self.directory, self._variables(env, gpus))
-        try:
-            yield process
-        finally:
-            process.close()
+        variables = self._variables(env, gpus)
+        with operators.claim_store(digest(self.identity, operators.compilers(variables)), variables) as store:
+            if store:
+                variables |= operators.store_variables(str(operators.store_folder(store)), variables)
+            with closing(LocalWorker([str(self.python), *WORKER_ARGUMENTS], self.directory, variables)) as process:
+                yield process
 
     def shell(self, env: Mapping[str, str], gpus: Sequence[str]) -> int:
         return run_in_foreground([os.environ.get("SHELL") or "sh"], self._variables(env, gpus), self.directory)
@@ -177,11 +181,16 @@ class LocalWorker:
         kill_marked(MARK, self._mark, self._process.pid)
 
 
+def _installed() -> list[str]:
+    """The folders of this interpreter's distributions, whose names have their versions."""
+    return sorted(found.name for folder in filter(None, sys.path) for found in Path(folder).glob("*.*-info"))
+
+
 class CurrentRuntime:
     name = "current"
 
     def __init__(self, options: RuntimeOptions) -> None:
-        """It installs nothing, so no option bears on it."""
+        self._options = options
 
     def prepare(self, needs: Needs, progress: Progress) -> LocalEnvironment:
         inherited, notes = inheritable(os.environ)
@@ -192,6 +201,7 @@ class CurrentRuntime:
             bin_folder=Path(sysconfig.get_path("scripts")),
             directory=needs.workdir,
             inherited=inherited,
+            identity=operators.identity(self._options, sys.executable, sys.version, *_installed()),
             overrides=Overrides(notes=notes),
         )
 

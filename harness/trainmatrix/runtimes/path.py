@@ -10,6 +10,7 @@ from pathlib import Path
 from trainmatrix.base.errors import BuildError
 from trainmatrix.base.resources import IMAGES
 from trainmatrix.base.text import first_line
+from trainmatrix.runtimes import operators
 from trainmatrix.runtimes.interface import Origin
 from trainmatrix.runtimes.interpreter import CurrentRuntime, LocalEnvironment
 from trainmatrix.stacks import pythons
@@ -59,6 +60,7 @@ class PathRuntime(CurrentRuntime):
     name = "path"
 
     def __init__(self, options: RuntimeOptions, images: Path = IMAGES) -> None:
+        super().__init__(options)
         self._tools, self._held = Tools(), ExitStack()
         recipes = Recipes(options, self._tools, images)
         self._adder = Adder(recipes.packages, recipes.kit_pins, self._held, open_export(options))
@@ -67,6 +69,7 @@ class PathRuntime(CurrentRuntime):
         python, own = find_interpreter(needs.stack.interpreter), super().prepare(needs, progress)
         target = interpreter_target(python)
         own = replace(own, name=python.path, bin_folder=Path(python.path).parent, origin=Origin(target=target))
+        own = replace(own, identity=operators.identity(self._options, python.identity))
         if needs.script and not needs.overrides and not needs.requirements:
             # The worker stays on this interpreter, so the script's needs nothing but torch.
             return replace(own, inherited={**own.inherited, SCRIPT_PYTHON: python.path})
@@ -74,6 +77,7 @@ class PathRuntime(CurrentRuntime):
         return replace(
             own,
             built=added.built,
+            identity=operators.identity(self._options, python.identity, str(added.folder)),
             python=Path(python.path),
             overrides=replace(added.overrides, notes=(*added.overrides.notes, *own.overrides.notes)),
             origin=Origin(target=target, additions=added.folder),

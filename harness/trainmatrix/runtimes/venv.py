@@ -16,6 +16,7 @@ from trainmatrix.base.errors import BuildError, MachineryError
 from trainmatrix.base.files import digest
 from trainmatrix.base.resources import IMAGES
 from trainmatrix.planning.cuda import cuda_of_lock, require_runnable
+from trainmatrix.runtimes import operators
 from trainmatrix.runtimes.interface import Environment, Origin
 from trainmatrix.runtimes.interpreter import LocalEnvironment, inheritable
 from trainmatrix.runtimes.path import find_interpreter
@@ -38,7 +39,7 @@ class VenvRuntime:
     name = "venv"
 
     def __init__(self, options: RuntimeOptions, images: Path = IMAGES) -> None:
-        self._tools = Tools()
+        self._options, self._tools = options, Tools()
         self._recipes = Recipes(options, self._tools, images)
         self._export = open_export(options)
         self._held = ExitStack()
@@ -69,6 +70,7 @@ class VenvRuntime:
             bin_folder=folder / "bin",
             directory=needs.workdir,
             inherited={**inherited, "VIRTUAL_ENV": str(folder)},
+            identity=operators.identity(self._options, str(folder)),
             overrides=replace(recipe.overrides, notes=(*recipe.overrides.notes, *notes)),
             origin=Origin(recipe=recipe, target=target),
         )

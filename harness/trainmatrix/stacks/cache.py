@@ -59,6 +59,15 @@ def unused(name: str) -> Iterator[bool]:
 
 
 @contextmanager
+def claimed(name: str) -> Iterator[bool]:
+    """Whether no one else uses this. If so, the block has it alone, and the time of this use is recorded."""
+    with unused(name) as free:
+        if free:
+            os.utime(cache_root() / "used" / digest(name))
+        yield free
+
+
+@contextmanager
 def building(name: str, progress: Progress, cancelled: threading.Event) -> Iterator[None]:
     """Hold the lock that lets only one of this user's runs build `name` at a time."""
     lock = FileLock(cache_folder("locks") / f"{digest(name)}.lock")

@@ -20,7 +20,8 @@ _PROGRAM = f"""
 import json, os, platform, re, sys
 sys.path = [each for each in sys.path if each]
 packages, modules = dict(), []
-variables = dict((name, value) for name, value in os.environ.items() if re.match("PATH$|PYTHON|PYTEST_|PY_", name))
+wanted = "PATH$|PYTHON|PYTEST_|PY_|TORCH_EXTENSIONS_DIR$|TRITON_(CACHE_DIR|HOME)$"
+variables = dict((name, value) for name, value in os.environ.items() if re.match(wanted, name))
 if variables.get("PYTHONPATH"):
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, variables["PYTHONPATH"].split(os.pathsep)))
 if sys.version_info >= (3, 8):

@@ -1,9 +1,9 @@
-"""Finding and removing the runs, containers, images and environments that this tool made, and no others."""
+"""Finding and removing the runs, containers, images, environments and operators that this tool made, and no others."""
 
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from docker.errors import APIError
 
 from trainmatrix.results import journal
 from trainmatrix.results.store import LATEST, is_run_name
+from trainmatrix.runtimes import operators
 from trainmatrix.runtimes.containers import apptainer
 from trainmatrix.runtimes.containers.engine import IMAGE_LABEL, Engine, asking
 from trainmatrix.runtimes.containers.launching import orphaned_containers, remove
@@ -52,13 +53,13 @@ def old_images(engine: Engine, before: float) -> Iterator[Leftover]:
         if tag in tags and max(image["Created"], last_use(tag)) < before:
             with unused(tag) as free:
                 if free:
-                    yield Leftover(kind="image", name=tag, remove=partial(_remove_image, engine, tag))
+                    yield Leftover(kind="image", name=tag, remove=partial(_unless_needed, tag, engine.api.remove_image))
 
 
-def _remove_image(engine: Engine, tag: str) -> bool:
-    with asking(f"remove {tag}"):
+def _unless_needed(name: str, remove_from_engine: Callable[[str], object]) -> bool:
+    with asking(f"remove {name}"):
         try:
-            engine.api.remove_image(tag)
+            remove_from_engine(name)
         except APIError as error:
             if error.status_code not in (404, 409):
                 raise
@@ -111,6 +112,32 @@ def old_files(before: float) -> Iterator[Leftover]:
 def _remove_path(path: Path) -> bool:
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     return True
+
+
+def old_operator_folders(before: float) -> Iterator[Leftover]:
+    root = cache_root() / operators.FOLDER
+    return _old_stores((path.name for path in root.glob("*")), before, lambda name: remove_folder(root / name))
+
+
+def old_operator_volumes(engine: Engine, before: float) -> Iterator[Leftover]:
+    def remove_volume(name: str) -> bool:
+        return _unless_needed(name, engine.api.remove_volume)
+
+    with asking("list its volumes"):
+        volumes = engine.api.volumes()["Volumes"] or ()
+    return _old_stores((volume["Name"] for volume in volumes), before, remove_volume)
+
+
+def old_podman_operator_volumes(podman: Podman, before: float) -> Iterator[Leftover]:
+    names = podman.call("volume", "ls", "--quiet").stdout.split()
+    return _old_stores(names, before, lambda name: not podman.call("volume", "rm", name).returncode)
+
+
+def _old_stores(names: Iterable[str], before: float, remove_store: Callable[[str], bool]) -> Iterator[Leftover]:
+    for name in sorted(filter(operators.STORE_NAME.fullmatch, names)):
+        with unused(name) as free:
+            if free and last_use(name) < before:
+                yield Leftover(kind="compiled operators", name=name, remove=partial(remove_store, name))
 
 
 def old_clones(before: float) -> Iterator[Leftover]:

@@ -56,6 +56,7 @@ class RankGroup:
         """Returns whether checks remain that new ranks should run."""
         cell = self._cell
         with self._resources:
+            self._resources.callback(cell.unlock_operators)
             self._resources.callback(self._here.end)
             self._start_ranks()
             while any(rank.code is None for rank in self._ranks) and not cell.given_up:

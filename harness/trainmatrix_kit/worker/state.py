@@ -1,6 +1,7 @@
 """A cell's progress. It is kept when one group of ranks is replaced by the next."""
 
 import base64
+import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +58,14 @@ class CellState:
     _output_read: float = field(default_factory=time.monotonic)
     _output_sent: float = field(default_factory=time.monotonic)
     _check_sent: str | None = None
+
+    def __post_init__(self) -> None:
+        self.unlock_operators()
+
+    def unlock_operators(self) -> None:
+        """Ranks that were killed while they compiled, in this run or an earlier one, must not hold up the next."""
+        if folder := os.environ.get("TRAINMATRIX_OPERATORS"):
+            processes.remove_abandoned_locks(folder)
 
     @property
     def name(self) -> str:

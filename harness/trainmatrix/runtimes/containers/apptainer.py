@@ -27,12 +27,14 @@ from trainmatrix.runtimes.containers.engines import DockerRuntime, EngineRuntime
 from trainmatrix.runtimes.containers.runtime import ContainerRuntime
 from trainmatrix.runtimes.containers.specs import (
     HOSTS,
+    OPERATORS,
     ContainerImage,
     ContainerSpec,
     bind_sources,
     mount_option,
 )
 from trainmatrix.runtimes.interface import Origin
+from trainmatrix.runtimes.operators import store_folder
 from trainmatrix.stacks.cache import building, cache_folder, using
 from trainmatrix.stacks.exports import ARCHIVE, Entry, Export
 from trainmatrix.stacks.needs import Needs, Overrides, Progress, RuntimeOptions
@@ -87,6 +89,7 @@ def options(spec: ContainerSpec, binds: dict[str, Path], scratch: Path) -> list[
         *("--containall", "--no-eval", f"--workdir={scratch}/work", f"--home={scratch}/home:{_HOME}"),
         *(mount_option(target, source) for target, source in binds.items()),
         *([mount_option(str(spec.shared), spec.shared.resolve(), writable=True)] if spec.shared else []),
+        *([mount_option(OPERATORS, store_folder(spec.operators), writable=True)] if spec.operators else []),
         *(f"--bind={device}" for device in spec.infiniband()),
         *(["--nv"] if spec.gpus else []),
         f"--pwd={spec.workdir or '/'}",

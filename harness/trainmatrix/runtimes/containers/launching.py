@@ -23,7 +23,7 @@ from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from trainmatrix.base.errors import MachineryError
 from trainmatrix.runtimes.containers.engine import Engine, asking
-from trainmatrix.runtimes.containers.specs import CDI_KIND, HOSTNAME, HOSTS, ContainerSpec, can_mount, walk
+from trainmatrix.runtimes.containers.specs import CDI_KIND, HOSTNAME, HOSTS, OPERATORS, ContainerSpec, can_mount, walk
 
 RUN_LABEL = "trainmatrix.run"
 OWNER_LABEL = "trainmatrix.owner"
@@ -85,6 +85,7 @@ def host_config(engine: Engine, spec: ContainerSpec, mounted: Mapping[str, Path]
         mounts=[
             *(Mount(target, str(path.resolve()), type="bind", read_only=True) for target, path in mounted.items()),
             *([Mount(str(spec.shared), str(spec.shared.resolve()), type="bind")] if spec.shared else []),
+            *([Mount(OPERATORS, spec.operators, type="volume")] if spec.operators else []),
         ],
         device_requests=gpu_requests(engine, spec.gpus) or None,
         # NCCL, InfiniBand and offloading pin memory. A rootless engine may not raise the limit.
@@ -132,12 +133,24 @@ def created(engine: Engine, spec: ContainerSpec, check: Callable[[], None] = lam
             use_config_proxy=False,
         )["Id"]
     try:
+        if spec.operators:
+            with asking("prepare the volume for compiled operators"):
+                engine.api.put_archive(container, "/", _writable_folder(OPERATORS))
         if copied:
             with archive(copied, check) as chunks, asking("copy the sources into a container"):
                 engine.api.put_archive(container, "/", chunks)
         yield container
     finally:
         remove(engine, container)
+
+
+def _writable_folder(path: str) -> bytes:
+    """A tar file that opens a folder to every user. A new volume belongs to root, which the container is not."""
+    entry = tarfile.TarInfo(path.removeprefix("/"))
+    entry.type, entry.mode = tarfile.DIRTYPE, 0o1777
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as tar:
+        tar.addfile(entry)
+    return packed.getvalue()
 
 
 def _can_mount(engine: Engine, folder: Path) -> bool:

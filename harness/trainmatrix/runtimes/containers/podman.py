@@ -16,7 +16,15 @@ from trainmatrix.base.errors import MachineryError, NoEngineError
 from trainmatrix.base.text import first_line
 from trainmatrix.runtimes.containers.commands import CommandLauncher
 from trainmatrix.runtimes.containers.launching import OWNER_LABEL, RUN_LABEL, owner, shared_memory
-from trainmatrix.runtimes.containers.specs import CDI_KIND, HOSTNAME, HOSTS, ContainerSpec, bind_sources, mount_option
+from trainmatrix.runtimes.containers.specs import (
+    CDI_KIND,
+    HOSTNAME,
+    HOSTS,
+    OPERATORS,
+    ContainerSpec,
+    bind_sources,
+    mount_option,
+)
 
 
 class Podman(CommandLauncher):
@@ -92,6 +100,8 @@ class Podman(CommandLauncher):
             *(("--network=host", "--uts=host") if spec.spans else alone),
             *(f"--device={device}" for device in spec.infiniband()),
             *([mount_option(str(spec.shared), spec.shared.resolve(), writable=True)] if spec.shared else []),
+            # U gives the volume to the container's user.
+            *([f"--volume={spec.operators}:{OPERATORS}:U"] if spec.operators else []),
             # Under SELinux a container could read a mount only if the user's files were labelled anew.
             *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--security-opt=label=disable"),
             *(["--cap-add=DAC_OVERRIDE"] if spec.has_own_files else []),

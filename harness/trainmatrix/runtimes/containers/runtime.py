@@ -5,16 +5,18 @@ import posixpath
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainmatrix.base.errors import BuildError, MachineryError
+from trainmatrix.base.files import digest
 from trainmatrix.base.resources import IMAGES, KIT
 from trainmatrix.base.text import some
 from trainmatrix.planning.cuda import cuda_of_lock, image_problem, remedy, wheel_problem
-from trainmatrix.runtimes.containers.specs import BIN, ContainerImage, ContainerSpec, Launcher, library_path
+from trainmatrix.runtimes import operators
+from trainmatrix.runtimes.containers.specs import BIN, OPERATORS, ContainerImage, ContainerSpec, Launcher, library_path
 from trainmatrix.runtimes.interface import WORKER_ARGUMENTS, Environment, Origin, WorkerProcess, worker_variables
 from trainmatrix.runtimes.interpreter import inheritable
 from trainmatrix.stacks import pythons
@@ -38,6 +40,8 @@ class ContainerEnvironment:
     image: ContainerImage
     needs: Needs
     run: str
+    # What its compiled operators depend on, from `operators.identity`. None if they are not kept.
+    identity: str | None = None
     mounts: Sequence[Path] = ()
     shared: Path | None = None
     # Set for an image of the user's.
@@ -57,12 +61,21 @@ class ContainerEnvironment:
     def built(self) -> bool:
         return self.image.built
 
-    def worker(
-        self, env: Mapping[str, str], gpus: Sequence[str], *, spans: bool = False
-    ) -> AbstractContextManager[WorkerProcess]:
+    @contextmanager
+    def worker(self, env: Mapping[str, str], gpus: Sequence[str], *, spans: bool = False) -> Iterator[WorkerProcess]:
         python = self.python.path if self.python else f"{BIN}/python"
         spec = self.container([python, *WORKER_ARGUMENTS], env, gpus)
-        return self.launcher.worker(replace(spec, spans=True, shared=self.shared) if spans else spec)
+        spec = replace(spec, spans=True, shared=self.shared) if spans else spec
+        with operators.claim_store(self._identity_in(spec), spec.env) as store:
+            if store and (variables := operators.store_variables(OPERATORS, {**self.image.variables, **spec.env})):
+                spec = replace(spec, operators=store, env={**spec.env, **variables})
+            with self.launcher.worker(spec) as process:
+                yield process
+
+    def _identity_in(self, spec: ContainerSpec) -> str | None:
+        """A mount may bring a compiler, and mounts and the shared folder change the user who owns the operators."""
+        mounted = operators.compilers(spec.env) if self.mounts else ""
+        return self.identity and digest(self.identity, str(self.origin.additions), mounted, str(spec.has_own_files))
 
     def shell(self, env: Mapping[str, str], gpus: Sequence[str]) -> int:
         return self.launcher.shell(self.container(_SHELL, env, gpus, tty=sys.stdin.isatty()))
@@ -148,6 +161,8 @@ class ContainerRuntime(ABC):
             image=image,
             needs=needs,
             run=options.run,
+            # An Apptainer sandbox is a folder, which may change and keep its name.
+            identity=None if os.path.isdir(image.file) else operators.identity(options, self.name, image.id),
             mounts=options.mounts,
             shared=options.shared,
         )

@@ -20,6 +20,8 @@ from trainmatrix.runtimes.interface import WorkerProcess
 USER = "10001:10001"
 BIN = "/opt/venv/bin"
 
+OPERATORS = "/trainmatrix-operators"
+
 HOSTNAME = "trainmatrix"
 # The second entry is the form in which c10d looks its peers up, with a warning each time that it fails.
 HOSTS = [f"{HOSTNAME}:127.0.0.1", "localhost:::ffff:127.0.0.1"]
@@ -76,6 +78,8 @@ class ContainerSpec:
     # Whether its cells span nodes. It then has this machine's network and name, and may write into `shared`.
     spans: bool = False
     shared: Path | None = None
+    # The name of the store of compiled operators that it may write into, at `OPERATORS`.
+    operators: str | None = None
 
     @property
     def has_own_files(self) -> bool:
@@ -101,7 +105,7 @@ class ContainerSpec:
 
 
 class Launcher(Protocol):
-    """Starts containers that have no network but loopback, and can change no file of this machine, unless they span."""
+    """Starts containers that have no network but loopback, and keep only compiled operators, unless they span."""
 
     def worker(self, spec: ContainerSpec) -> AbstractContextManager[WorkerProcess]: ...
 
