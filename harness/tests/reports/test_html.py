@@ -13,6 +13,7 @@ from trainmatrix.results.record import (
     Losses,
     Measure,
     Outcome,
+    Phases,
     Profile,
     Scan,
     StackRecord,
@@ -88,6 +89,12 @@ def test_filters_and_search_combine_and_survive_a_reload(visit, run):
     expect(shown).to_have_count(36)
     page.click("[data-cause='0']")
     expect(shown).to_have_count(7)
+
+
+def test_a_cell_shows_where_its_time_went_and_leaves_out_what_was_not_seen(visit, run):
+    run.cells[4].phases = Phases(starts=2, start=0.25, process_group=1.5, shutdown=0.0)
+    panel = visit(run, f"#cell={BROKEN}").locator("#details")
+    expect(panel).to_contain_text("starting the ranks, 2 times0.25 sforming process groups1.50 sshutting down0.00 s")
 
 
 def test_a_cell_opens_with_its_evidence_plots_log_and_command(visit, run):

@@ -28,7 +28,7 @@ def build(killed=False):
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
     mounts = pathlib.Path("/proc/self/mountinfo")
-    print(folders[0], *[line for line in mounts.open() if " /trainmatrix-operators " in line] if mounts.exists() else [])
+    print(folders[0], *[line for line in mounts.read_text().splitlines() if " /trainmatrix-operators " in line])
     os.open(folders[0] / "lock", os.O_CREAT | os.O_EXCL)
     if killed:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -109,6 +109,7 @@ def test_a_lock_stays_if_its_builder_lives_or_the_kernel_would_free_it(tmp_path)
     assert {lock.parent.name for lock in tmp_path.glob("*/lock")} == {"building", "advisory"}
 
 
+@on_linux
 def test_another_compiler_gets_no_operator_of_the_one_before(tmp_path, cache):
     with Project(tmp_path) as project:
         project.suite("s", matrix("plain"), BUILDS)
@@ -119,6 +120,7 @@ def test_another_compiler_gets_no_operator_of_the_one_before(tmp_path, cache):
         assert passes(project, "compiles")
 
 
+@on_linux
 def test_the_users_own_folders_win_and_clean_removes_only_ours(tmp_path, cache):
     with Project(tmp_path) as project:
         project.suite("s", matrix("plain"), BUILDS)

@@ -41,6 +41,8 @@ def test_two_ranks_pass_the_common_checks(tmp_path, name):
         ended = run(project, name, "-k", "test_common and not (test_combinations or test_loaders)")
         assert project.outcomes() == {name: "passed"}, ended.stdout
         assert sum(check["outcome"] == "passed" for check in project.cells()[name]["checks"]) >= 7
+        phases = project.cells()[name]["phases"]
+        assert (phases["cuda"], bool(phases["process_group"])) == (None, not name.startswith("paddle"))
 
 
 @pytest.mark.frameworks

@@ -6,6 +6,8 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 
+from pydantic import TypeAdapter
+
 from trainmatrix.base.secrets import Masker
 from trainmatrix.config.rules import Rule
 from trainmatrix.config.suites import Suite
@@ -15,11 +17,12 @@ from trainmatrix.execution.executor import Lost, Started
 from trainmatrix.planning.plan import PlannedCell
 from trainmatrix.results import events
 from trainmatrix.results.outcomes import judge_cell
-from trainmatrix.results.record import Attempt, Check, Outcome
+from trainmatrix.results.record import Attempt, Check, Outcome, Phases
 from trainmatrix.results.store import RunFolder
 from trainmatrix_kit.wire import protocol
 
 _LONGEST_REASON = 1_000
+_PHASES = TypeAdapter(Phases)
 
 
 class OpenAttempt:
@@ -131,6 +134,7 @@ class OpenAttempt:
                 last_output = f"; last output: {self._last_log_line}" if self._last_log_line else ""
                 status, reason = "crashed", results.problems[0] + last_output
         attempt = self._conclude(status, reason, done["stacks"])
+        attempt.phases = _PHASES.validate_python(phases) if (phases := done.get("phases")) else None
         if attempt.outcome not in (Outcome.CRASHED, Outcome.TIMED_OUT):
             attempt.notes += verdicts.issues_gone(self._checks, self._known_issues(packages))
         attempt.notes += self._remarks

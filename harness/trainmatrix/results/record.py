@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, JsonValue, model_validator
+from pydantic.dataclasses import dataclass
 
 from trainmatrix_kit.wire.fingerprints import ENTRY_BYTES
 from trainmatrix_kit.wire.names import CellName
@@ -147,12 +148,29 @@ class Check(BaseModel):
     )
 
 
+# Every cell has one, and a model would take ten times the memory.
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Phases:
+    """The seconds that a cell spent on having new ranks: each the slowest rank's, and null if it was not seen."""
+
+    starts: int = Field(description="How often ranks were started, as after a failed check. The times are sums.")
+    start: float = Field(description="From starting the ranks until their first check.")
+    cuda: float | None = Field(default=None, description="Starting CUDA and choosing a device. Part of a check's time.")
+    process_group: float | None = Field(
+        default=None,
+        description="Forming torch's process groups, each with the call of its first collective. "
+        "Part of the checks' time.",
+    )
+    shutdown: float | None = Field(default=None, description="From the last check until the ranks had exited.")
+
+
 class Attempt(BaseModel):
     """One execution of a cell."""
 
     outcome: Outcome
     reason: str = Field(default="", description="Why, unless it passed.")
     seconds: float = 0.0
+    phases: Phases | None = None
     checks: list[Check] = []
     stacks: dict[str, str] = Field(default={}, description="Where each rank was when it was stopped, by rank.")
     logs: dict[str, str] = Field(default={}, description="Each rank's log file, relative to the run's folder, by rank.")

@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
@@ -33,6 +33,8 @@ class _Rank:
     waiting: bool = False
     # The exit code that the rank's check results explain. It is known once pytest has returned.
     expected: int | None = None
+    # The seconds of each phase that it has been through.
+    phases: dict[str, float] = field(default_factory=dict)
 
 
 class RankGroup:
@@ -51,6 +53,8 @@ class RankGroup:
         self._teardown_errors: list[RankReport] = []
         self._stop_at = math.inf
         self._stopping = False
+        self._began = time.monotonic()
+        self._released: float | None = None
 
     def run(self) -> bool:
         """Returns whether checks remain that new ranks should run."""
@@ -70,11 +74,22 @@ class RankGroup:
                 cell.send_output(self._check.name if self._check else "")
                 if lost := next((node for node, peer in cell.peers.items() if not peer.open), None):
                     cell.give_up(f"the connection between {cell.name} and {cell.names[lost]} was lost")
+            self._count_phases()
             more = self._conclude()
             ended = self._ask({"kind": "end"}, "ended", _END_SECONDS)
             if late := [name for node, name in enumerate(cell.names) if node not in ended]:
                 cell.give_up(f"{late[0]} did not end its ranks when it was told to")
             return more and not cell.given_up
+
+    def _count_phases(self) -> None:
+        """The ranks wait for each other, so each phase takes as long as on the slowest."""
+        names = {name for rank in self._ranks for name in rank.phases}
+        seconds = {name: max(rank.phases.get(name, 0.0) for rank in self._ranks) for name in names}
+        if self._released and not self._check:
+            seconds["shutdown"] = time.monotonic() - self._released
+        if "start" in seconds:
+            for name, value in {**seconds, "starts": 1}.items():
+                self._cell.phases[name] = round(self._cell.phases.get(name, 0) + value, 3)
 
     def _start_ranks(self) -> None:
         cell = self._cell
@@ -153,8 +168,11 @@ class RankGroup:
             case "collected":
                 self._cell.marks = message["marks"]
                 self._collected(rank, message["names"], message["deselected"])
-            case "started" if self._check is None:
-                self._check = OpenCheck(self._cell, message["name"])
+            case "started":
+                rank.phases.setdefault("start", time.monotonic() - self._began)
+                self._check = self._check or OpenCheck(self._cell, message["name"])
+            case "phases":
+                rank.phases |= message["seconds"]
             case "report" if self._check:
                 self._check.add(own(message["report"]), unfinished=message.get("unfinished", False))
             case "further" if self._check:
@@ -199,6 +217,7 @@ class RankGroup:
         if self._check and self._check.needs_new_ranks:
             self._stop_within(LONG_GRACE)
         self._end_check()
+        self._released = time.monotonic()
         for rank in self._ranks:
             rank.waiting = False
             self._send(rank, {"go": not self._stopping})

@@ -18,6 +18,7 @@ from trainmatrix_kit.wire.names import check_matches
 from trainmatrix_kit.wire.protocol import TEARDOWN, Skip
 from trainmatrix_kit.worker import imported
 from trainmatrix_kit.worker.channel import Channel
+from trainmatrix_kit.worker.phases import Stopwatches
 
 _LONGEST_MESSAGE = 4_000
 _LONGEST_DETAILS = 32_000
@@ -54,6 +55,9 @@ class Reporter:
         self._failures = 0
         self._status: int | None = None
         self._formed_group = False
+        self._phases_sent: dict[str, float] = {}
+        self._stopwatches = Stopwatches()
+        self._stopwatches.watch()
         resizing.start_extra_ranks = self._start_extra_ranks
 
     def _start_extra_ranks(self, devices: int, folder: Path) -> list[int]:
@@ -120,6 +124,7 @@ class Reporter:
     ) -> Generator[None, object, object]:
         self._execution = _Execution()
         self._notes = plugin.cell_of(item.config).notes
+        self._stopwatches.watch()
         self._channel.send({"kind": "started", "name": self._names[item.nodeid]})
         result = yield
         if not (last := self._execution).failed:
@@ -151,6 +156,10 @@ class Reporter:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         self._execution.made.append(report)
+        # Sent at once, since a rank whose check failed may be ended before its teardown.
+        if (phases := dict(self._stopwatches.seconds)) != self._phases_sent:
+            self._channel.send({"kind": "phases", "seconds": phases})
+            self._phases_sent = phases
         if call.excinfo and call.excinfo.traceback:
             self._execution.lacks_package |= call.excinfo.traceback[-1].name == pytest.importorskip.__name__
         self._formed_group = self._formed_group or imported.has_formed_process_group()

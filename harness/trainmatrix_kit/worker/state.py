@@ -24,6 +24,10 @@ _ALONE = (
 )
 
 
+class _TimedDone(Done):
+    phases: dict[str, float]
+
+
 @dataclass(kw_only=True)
 class CellState:
     run: Run
@@ -55,6 +59,8 @@ class CellState:
     reason: str = ""
     stacks: dict[str, str] = field(default_factory=dict)
     exit_codes: list[int] = field(default_factory=list)
+    # The fields of `phases` in results.json, summed over its groups of ranks.
+    phases: dict[str, float] = field(default_factory=dict)
     _output_read: float = field(default_factory=time.monotonic)
     _output_sent: float = field(default_factory=time.monotonic)
     _check_sent: str | None = None
@@ -121,7 +127,7 @@ class CellState:
 
     def done(self) -> Done:
         ran = bool(self.ended and self.alone)
-        done = Done(
+        done = _TimedDone(
             kind="done",
             ticket=self.run["ticket"],
             status=self.status,
@@ -129,6 +135,7 @@ class CellState:
             stacks=self.stacks,
             exit_codes=self.exit_codes,
             marks=self.marks,
+            phases=self.phases,
             notes=[_ALONE] if ran and self.size > 1 and not self.run.get("script") and all(self.alone) else [],
         )
         # A script's imports are in processes of its own.

@@ -97,10 +97,21 @@ function logView({ rank, path, text }) {
   return fold([rankName(rank), " ", element("span", "muted", path)], [content, element("p", "", file)]);
 }
 
+function phaseFacts(phases) {
+  const names = {
+    start: phases.starts > 1 ? `starting the ranks, ${phases.starts} times` : "starting the ranks",
+    cuda: "CUDA context",
+    process_group: "forming process groups",
+    shutdown: "shutting down",
+  };
+  return Object.entries(names).map(([key, name]) => phases[key] != null && [name, `${phases[key].toFixed(2)} s`]);
+}
+
 function attemptView(attempt, again, terms) {
   const facts = [
     attempt.nodes ? ["machines", attempt.nodes.join(", ")] : attempt.node && ["machine", attempt.node],
     attempt.gpus && ["GPUs", attempt.gpus.join(", ")],
+    ...(attempt.phases ? phaseFacts(attempt.phases) : []),
     ...(attempt.shims ?? []).map((shim) => ["shim", shim]),
     ...(attempt.skipped_modules ?? []).map((module) => ["skipped whole, or for a missing package", module]),
     ...(attempt.speed ?? []).map((change) => ["against the baseline", change]),
