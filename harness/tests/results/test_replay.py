@@ -14,7 +14,7 @@ from trainmatrix.results.replay import History
 def test_only_a_pass_of_the_failed_check_takes_its_failure_back(retry, last, outcome, code):
     cell = "s/a/fp32/1"
     header = Record(runtime="current", accelerator="cpu", cells=[])
-    planned = events.Planned.model_construct(id=cell, again="again")
+    planned = events.Planned(id=cell, again="again")
     history = History(events.RunStarted.model_construct(record=header, cells=[planned]))
     for check, ended in (("failed", Outcome.FAILED), (retry, Outcome(last))):
         history.add(events.CellStarted(cell=cell))

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, JsonValue, TypeAdapter
+from pydantic.dataclasses import dataclass
 
 from trainmatrix.results.record import Attempt, Check, Machine, Outcome, Record, Scan, Speed, SuiteStack, Suspect
 from trainmatrix_kit.wire.names import CellName
@@ -13,7 +14,9 @@ class _Event(BaseModel):
     at: float = 0.0
 
 
-class Planned(BaseModel):
+# A run holds one for each cell, and a model would take ten times the memory.
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Planned:
     id: str
     outcome: Outcome | None = None  # of a cell that will not run
     reason: str = ""

@@ -9,6 +9,7 @@ from trainmatrix.results.drift import against_baseline, undecided
 from trainmatrix.results.outcomes import judge_cell, unproved_stacks
 from trainmatrix.results.record import CHECK_WENT_WRONG, WENT_WRONG, Attempt, CellResult, Check, Outcome, Record, Speed
 from trainmatrix.results.speed import against_baseline_speed
+from trainmatrix.results.store import compact
 
 
 class CellHistory:
@@ -34,7 +35,7 @@ class CellHistory:
                 self.abandon()
                 self.running = True
             case events.CheckEnded():
-                self._checks.append(event.check)
+                self._checks.append(compact(event.check))
                 self._provisional = []
             case events.FailureSeen():
                 (self._rerun if event.rerun else self._provisional).append(event.check)
@@ -69,7 +70,7 @@ class CellHistory:
             self.attempts.append(
                 Attempt(outcome=Outcome.FAILED, reason=judge_cell("finished", "", rerun).reason, checks=rerun)
             )
-        self.attempts.append(attempt.model_copy(update={"checks": checks}))
+        self.attempts.append(compact(attempt.model_copy(update={"checks": checks})))
         self._checks, self._provisional, self._rerun, self.running = [], [], [], False
 
     def result(self, planned: events.Planned, without_attempt: Attempt | None = None) -> CellResult:
@@ -161,7 +162,8 @@ class History:
             case events.RunEnded():
                 self._end = event
 
-    def record(self) -> Record:
+    def record(self, *, consume: bool = False) -> Record:
+        """`consume` gives up each cell's history as its result is made, so that a large run is not in memory twice."""
         failed = [event for event in self._unavailable.values() if not event.skipped]
         problems = [f"{event.suite} could not be built: {event.reason}" for event in failed]
         stopped_by = self._end.problem if self._end else None
@@ -173,7 +175,8 @@ class History:
             if not imported
         ]
         interrupted = self._end is None or self._end.interrupted
-        cells = against_baseline([self._result(planned) for planned in self._planned], self.header.baseline_of)
+        cells = [self._result(planned, consume) for planned in self._planned]
+        cells = against_baseline(cells, self.header.baseline_of)
         problems += undecided(cells)
         # A shard may hold only the skipped cells of a stack. `merge` judges the whole.
         cells, unbounded = against_baseline_speed(cells, self.header.baseline_of, self.header.max_slowdown)
@@ -192,9 +195,9 @@ class History:
         }
         return self.header.model_copy(update=update)
 
-    def _result(self, planned: events.Planned) -> CellResult:
-        cell = self.cells.get(planned.id) or CellHistory()
-        return cell.result(planned, None if cell.attempts else self._without_attempt(planned, cell.running))
+    def _result(self, planned: events.Planned, consume: bool) -> CellResult:
+        cell = (self.cells.pop(planned.id, None) if consume else self.cells.get(planned.id)) or CellHistory()
+        return compact(cell.result(planned, None if cell.attempts else self._without_attempt(planned, cell.running)))
 
     def _without_attempt(self, planned: events.Planned, running: bool) -> Attempt:
         if planned.outcome:

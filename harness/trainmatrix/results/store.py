@@ -9,8 +9,9 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticSerializationError
@@ -27,7 +28,8 @@ MAX_BYTES = 1 << 30
 
 # The fields of the record's models that can hold a million items.
 _LONG_LISTS = ("cells", "checks", "earlier")
-_ALL_FIELDS = set(Check.model_fields)
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 @contextlib.contextmanager
@@ -77,10 +79,15 @@ class RunFolder:
         return relative.as_posix()
 
 
-def compact(check: Check) -> Check:
-    """Half of a check's memory is pydantic's set of the fields that were given. Compact checks share one."""
-    object.__setattr__(check, "__pydantic_fields_set__", _ALL_FIELDS)
-    return check
+def compact(model: _Model) -> _Model:
+    """Up to half of a model's memory is pydantic's set of the fields that were given. Compact models share one."""
+    object.__setattr__(model, "__pydantic_fields_set__", _all_fields(type(model)))
+    return model
+
+
+@cache
+def _all_fields(kind: type[BaseModel]) -> set[str]:
+    return set(kind.model_fields)
 
 
 def write_record(record: Record, folder: Path) -> Record:

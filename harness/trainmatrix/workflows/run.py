@@ -133,7 +133,7 @@ def _conclude(log: journal.Journal, end: events.RunEnded) -> Record:
         log.append(end)
     history = _history(log)
     history.add(end)
-    return history.record()
+    return history.record(consume=True)
 
 
 def _history(log: journal.Journal) -> History:
