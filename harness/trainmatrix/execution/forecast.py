@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trainmatrix_kit.wire.names import CellName
 
 # With no earlier run, this many cells must have ended before they say anything about the others.
 _LEAST_CELLS = 3
+# At first cells start only as their workers become ready, which does not show how many run side by side.
+_LEAST_SECONDS = 30.0
 
 
 class _Kind(NamedTuple):
@@ -90,7 +92,7 @@ class Forecast:
 
     def seconds_left(self, now: float) -> float | None:
         """None while there is nothing to base it on, and once no cell is left."""
-        if self._began is None or not self._cells or not (paces := self._overall_paces()):
+        if self._began is None or not self._cells or not (paces := self._overall_paces(now)):
             return None
         # Each entry is a number of devices, and for how many seconds cells will still use that many.
         work, longest, spent = [], 0.0, self._device_seconds
@@ -103,15 +105,18 @@ class Forecast:
             # A cell that is overdue is not about to end: the longer it has run, the longer it is likely to go on.
             work.append((kind.devices, seconds := max(size * self._pace(kind, paces) - so_far, so_far / 4)))
             longest, spent = max(longest, seconds), spent + so_far * kind.devices
-        if spent <= 0 or now <= self._began:
+        if spent <= 0 or now - self._began < _LEAST_SECONDS:
             return None
         devices_in_use = spent / (now - self._began)
         by_devices = sum(devices * seconds for devices, seconds in work) / devices_in_use
         return max(by_devices, sum(seconds for _, seconds in work) / self._most_at_once, longest)
 
-    def _overall_paces(self) -> dict[bool, float]:
+    def _overall_paces(self, now: float) -> dict[bool, float]:
         """Of the cells that an earlier run knows, and of the others."""
         known, new = self._ended[True,].pace(1.0), self._ended[False,]
+        # Short cells end first, so those that ended would give too short a time without the ones that still run.
+        so_far = sum(now - began for name, began in self._running.items() if not self._cells[name].kind.known)
+        new = replace(new, seconds=new.seconds + so_far)
         if self._usual_size is not None:
             return {True: known, False: new.pace(known * self._usual_size)}
         return {False: new.seconds / new.size} if new.cells >= _LEAST_CELLS else {}
