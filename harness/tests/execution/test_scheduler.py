@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainmatrix.execution.scheduler import Capacity, Scheduler, Task
+from trainmatrix.execution.scheduler import Capacity, Pace, Scheduler, Task
 from trainmatrix.execution.sites.leases import open_leases
 
 GPUS = tuple(f"GPU-{index}" for index in range(8))
@@ -65,3 +65,12 @@ def test_cpu_ranks_stay_within_the_budget_and_a_larger_cell_runs_alone():
     shapes = [(8, 1, False), (4, 1, False), (4, 1, False), (2, 1, False)]
     steps = simulate([tasks(shapes, gpus=())], Capacity(cells=9, devices=6))
     assert [sum(one.task.devices for one in running) for _, _, running in steps] == [8, 4, 6, 6]
+
+
+def test_the_next_worker_starts_as_many_cells_early_as_ended_during_the_longest_import():
+    pace = Pace()
+    pace.imported_in(10.0)
+    pace.imported_in(2.0)
+    for now in (5.0, 21.0, 24.0, 29.0):
+        pace.cell_ended(now)
+    assert [pace.cells_during_an_import(now) for now in (30.0, 33.0, 50.0)] == [3, 2, 0]

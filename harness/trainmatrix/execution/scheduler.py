@@ -1,7 +1,7 @@
 """Which cell starts next. It knows no clock, thread or process, so a simulation can drive it."""
 
 import heapq
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -40,6 +40,25 @@ class Capacity:
             # A little more than the cores, since ranks spend part of their time waiting for each other.
             return cls(cells=hardware.cores + 1, devices=hardware.cores + 4)
         return cls(cells=len(hardware.gpus) or 1)
+
+
+class Pace:
+    """How many cells end while a worker imports, which is how early the next worker has to start."""
+
+    def __init__(self) -> None:
+        self._longest_import = 0.0
+        self._ends: deque[float] = deque()
+
+    def imported_in(self, seconds: float) -> None:
+        self._longest_import = max(self._longest_import, seconds)
+
+    def cell_ended(self, now: float) -> None:
+        self._ends.append(now)
+
+    def cells_during_an_import(self, now: float) -> int:
+        while self._ends and self._ends[0] < now - self._longest_import:
+            self._ends.popleft()
+        return len(self._ends)
 
 
 class Leases(Protocol):

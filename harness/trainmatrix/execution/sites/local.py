@@ -24,7 +24,7 @@ from trainmatrix.execution.executor import (
     run_request,
     start_request,
 )
-from trainmatrix.execution.scheduler import Capacity, Leases, Placement, Scheduler, Task
+from trainmatrix.execution.scheduler import Capacity, Leases, Pace, Placement, Scheduler, Task
 from trainmatrix.execution.sites import Site, workers
 from trainmatrix.execution.sites.leases import open_leases
 from trainmatrix.execution.sites.workers import Worker, WorkerConnection, WorkerEnded, WorkerOutput
@@ -95,6 +95,7 @@ class LocalExecutor:
         self._build_queues: list[BuildQueue] = []
         self._unbuilt: list[str] = []
         self._keep_warm = keep_warm
+        self._pace = Pace()
         self._closed = False
 
     def submit(self, assignment: Assignment) -> None:
@@ -167,12 +168,13 @@ class LocalExecutor:
         return [_Group(build, alone, spans) for build in self._environments for spans in (False, True)]
 
     def _open_workers(self) -> None:
-        """A worker starts just before the earlier ones run out of cells, so that no device idles during its imports."""
+        """A worker starts before the earlier ones run out of cells, so that no device idles during its imports."""
         shared = self._shared()
         ahead = sum(map(self._scheduler.waiting, shared))
+        lead = self._scheduler.capacity.cells + self._pace.cells_during_an_import(time.monotonic())
         for group in self._groups(alone=False):
             waiting = self._scheduler.waiting(group)
-            if waiting and group not in shared and ahead <= self._scheduler.capacity.cells:
+            if waiting and group not in shared and ahead <= lead:
                 self._new_worker(group, [gpu.uuid for gpu in self._plan.hardware.gpus])
                 ahead += waiting
 
@@ -253,12 +255,14 @@ class LocalExecutor:
             if output["kind"] == "done":
                 worker.release(ticket)
                 self._scheduler.finish(ticket)
+                self._pace.cell_ended(time.monotonic())
                 self._notes.pop(ticket, None)
             elif message.is_failure:
                 worker.failing.add(ticket)
 
     def _worker_ready(self, worker: Worker, ready: protocol.Ready) -> None:
         worker.ready = True
+        self._pace.imported_in(time.monotonic() - worker.started)
         del self._failed_starts[_group_of(worker)]
         environment = self._environments[worker.build]
         stack = SuiteStack(
