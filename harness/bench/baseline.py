@@ -5,8 +5,9 @@ It gets the same image, bytecode, mounts, thread settings, scheduling policy and
 
 import subprocess
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from trainmatrix.base.errors import UsageError
 from trainmatrix.config.settings import load_settings
@@ -56,28 +57,40 @@ def in_container(environment: ContainerEnvironment, command: list[str], env: dic
         return subprocess.run(["docker", "start", "--attach", container], capture_output=True).stdout
 
 
-def run(plan: Plan, suite: Suite, jobs: int) -> tuple[float, dict[str, list[Check]]]:
-    """The seconds that the suite's cells took, and rank 0's checks of each."""
-    environment = environment_of(suite)
-    cells = [planned for planned in plan.cells if planned.runs and planned.cell.suite == suite.name]
+def run(plan: Plan, jobs: int, without: Sequence[str] = ()) -> tuple[float, dict[str, list[Check]]]:
+    """The seconds that the plan's cells took without these checks, and rank 0's checks of each."""
+    environments = {name: environment_of(suite) for name, suite in plan.suites.items()}
+
+    def run_cell(planned: PlannedCell) -> list[Check]:
+        return _run_cell(environments[planned.cell.suite], plan.suites[planned.cell.suite], planned, without)
+
     began = time.perf_counter()
-    with closing(engine_of(environment).api), ThreadPoolExecutor(jobs) as pool:
-        checks = list(pool.map(lambda planned: _run_cell(environment, suite, planned), cells))
-    return time.perf_counter() - began, {planned.id: own for planned, own in zip(cells, checks, strict=True)}
+    with ExitStack() as engines, ThreadPoolExecutor(jobs) as pool:
+        for environment in environments.values():
+            engines.enter_context(closing(engine_of(environment).api))
+        checks = list(pool.map(run_cell, plan.cells))
+    return time.perf_counter() - began, {planned.id: own for planned, own in zip(plan.cells, checks, strict=True)}
 
 
-def _run_cell(environment: ContainerEnvironment, suite: Suite, planned: PlannedCell) -> list[Check]:
+def keyword(without: Sequence[str]) -> str:
+    return " and ".join(f"not {name}" for name in without)
+
+
+def _run_cell(
+    environment: ContainerEnvironment, suite: Suite, planned: PlannedCell, without: Sequence[str]
+) -> list[Check]:
     left_out = [glob.strip("*") or "test" for globs, _ in planned.skips for glob in globs]
     env = {
         **suite.env_on("cpu"),
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
         "GLOO_SOCKET_IFNAME": "lo",
-        "KEYWORD": " and ".join(f"not {name}" for name in left_out),
+        "KEYWORD": keyword([*left_out, *without]),
         "LAUNCH": planned.launch,
         # A suite that forks its own workers counts on these imports.
         "PRELOAD": " ".join(f"-p {module}" for module in suite.preload if suite.launch == "single"),
         "TRAINMATRIX_CELL": planned.id,
         "TRAINMATRIX_DEVICES": str(planned.cell.devices),
+        "TRAINMATRIX_LEADING_DEVICES": str(suite.leading_devices(planned.cell, "cpu")),
         "TRAINMATRIX_REFERENCES": "/tmp/references",
         "TRAINMATRIX_SCRATCH": "/tmp/scratch",
     }

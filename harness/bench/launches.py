@@ -1,8 +1,7 @@
-"""The same cells launched three ways: by the baseline, by `--isolate`, and by a warm worker."""
+"""The same cells launched by the baseline, by a warm worker, and by `--isolate`."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import baseline
@@ -10,20 +9,10 @@ from figures import spread, trainmatrix, write_empty_suite
 
 from trainmatrix.config.settings import Settings
 from trainmatrix.execution.scheduler import Capacity
-from trainmatrix.planning.plan import Plan, plan_here
+from trainmatrix.planning.plan import plan_here
 from trainmatrix.results.record import Check, Record
 
 _EMPTY_CELLS = 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class Round:
-    baseline: float
-    isolated: float
-    warm: float
-    #: Of the warm run: the seconds inside cells, and inside their checks, divided by the cells at once.
-    cells: float
-    checks: float
 
 
 def _outcomes(cells: Mapping[str, Sequence[Check]]) -> set[tuple[str, str, str]]:
@@ -43,55 +32,37 @@ def _run(words: Sequence[str | Path], scratch: Path) -> tuple[float, Record]:
     return seconds, Record.model_validate_json((results / "latest/results.json").read_bytes())
 
 
-def _round(plan: Plan, suite: str, jobs: int, scratch: Path) -> tuple[Round, bool]:
-    words = [*(one.id for one in plan.cells if one.cell.suite == suite), "--jobs", str(jobs)]
-    by_hand, expected = baseline.run(plan, plan.suites[suite], jobs)
-    (isolated, cold), (warm, record) = _run([*words, "--isolate"], scratch), _run(words, scratch)
-    differences = set()
-    for run in (cold, record):
-        differences |= _outcomes(expected) ^ _outcomes({cell.id: cell.checks for cell in run.cells})
-    for difference in sorted(differences):
-        print("  only some of the three ways reached:", *difference)
-    inside = sum(cell.seconds for cell in record.cells), sum(c.seconds for cell in record.cells for c in cell.checks)
-    measured = Round(baseline=by_hand, isolated=isolated, warm=warm, cells=inside[0] / jobs, checks=inside[1] / jobs)
-    return measured, not differences
+def _shares(record: Record, seconds: float, jobs: int) -> str:
+    """Where a run's time went, counted over all its places for cells."""
+    cells = sum(cell.seconds for cell in record.cells) / jobs / seconds
+    checks = sum(check.seconds for cell in record.cells for check in cell.checks) / jobs / seconds
+    return f"{checks:.0%} in checks, {cells - checks:.0%} starting and ending ranks, {1 - cells:.0%} without a cell"
 
 
-def _report(name: str, cells: int, rounds: Sequence[Sequence[Round]]) -> None:
-    def total(field: str) -> list[float]:
-        return [sum(getattr(one, field) for one in parts) for parts in rounds]
-
-    def times_faster(field: str) -> str:
-        return spread([slow / fast for slow, fast in zip(total("baseline"), total(field), strict=True)])
-
-    warm, inside, checks = (sum(total(field)) for field in ("warm", "cells", "checks"))
-    print(
-        f"{name}, {cells} cells: baseline {spread(total('baseline'))} s; --isolate {times_faster('isolated')} times as"
-        f" fast; default {times_faster('warm')} times, of whose time {checks / warm:.0%} is checks,"
-        f" {(inside - checks) / warm:.0%} starting and ending ranks,"
-        f" {1 - inside / warm:.0%} the worker's start and the places that are empty at the end",
-        flush=True,
-    )
-
-
-def real_cells(patterns: Sequence[str], rounds: int, jobs: int | None, scratch: Path) -> bool:
-    """Returns whether all three ways reached the same outcomes."""
-    plan = plan_here(Settings(patterns=tuple(patterns), accelerator="cpu")).only(lambda planned: planned.runs)
+def real_cells(
+    cells: Sequence[str], without: Sequence[str], *, isolate: bool, rounds: int, jobs: int | None, scratch: Path
+) -> bool:
+    """Runs these cells without these checks. Returns whether every way of launching reached the same outcomes."""
+    plan = plan_here(Settings(patterns=tuple(cells), accelerator="cpu")).only(lambda planned: planned.runs)
     jobs = Capacity.of(plan.hardware, jobs).cells
-    print(f"{jobs} cells at once, on {plan.hardware.cores} cores", flush=True)
-    counts = {suite: sum(planned.cell.suite == suite for planned in plan.cells) for suite in plan.suites}
-    measured: dict[str, list[Round]] = {}
+    print(f"{len(plan.cells)} cells, {jobs} at once, on {plan.hardware.cores} cores", flush=True)
+    words = [*cells, "--jobs", str(jobs), *(["-k", baseline.keyword(without)] if without else [])]
+    ways = {"the default": words} | ({"--isolate": [*words, "--isolate"]} if isolate else {})
+    ratios: dict[str, list[float]] = {way: [] for way in ways}
     agreed = True
-    for suite in plan.suites:
-        results = [_round(plan, suite, jobs, scratch) for _ in range(rounds)]
-        measured[suite] = [one for one, _ in results]
-        agreed &= all(same for _, same in results)
-        _report(suite, counts[suite], [[one] for one in measured[suite]])
-    # A suite that starts its own workers, as Ray's does, pays for that in every cell, whoever launches it.
-    if forked := [suite for suite in measured if plan.suites[suite].launch == "ranks"]:
-        together = list(zip(*(measured[suite] for suite in forked), strict=True))
-        _report("the suites with forked ranks", sum(counts[suite] for suite in forked), together)
-    print("the three ways reached the same outcomes" if agreed else "THE THREE WAYS DISAGREE")
+    for _ in range(rounds):
+        by_hand, expected = baseline.run(plan, jobs, without)
+        print(f"  the baseline: {by_hand:.0f} s, {len(_outcomes(expected))} checks", flush=True)
+        for way, own in ways.items():
+            seconds, record = _run(own, scratch)
+            ratios[way].append(by_hand / seconds)
+            print(f"  {way}: {seconds:.0f} s; {_shares(record, seconds, jobs)}", flush=True)
+            for difference in sorted(_outcomes(expected) ^ _outcomes({cell.id: cell.checks for cell in record.cells})):
+                print(f"  only one of the baseline and {way} reached:", *difference)
+                agreed = False
+    for way, own_ratios in ratios.items():
+        print(f"{way} is {spread(own_ratios)} times as fast as the baseline")
+    print("all ways reached the same outcomes" if agreed else "THE WAYS DISAGREE", flush=True)
     return agreed
 
 
@@ -101,7 +72,7 @@ def empty_cells(rounds: int, scratch: Path) -> bool:
     one = plan_here(Settings(patterns=("*/s0",), suites=(folder,), accelerator="cpu"))
     shares, agreed = [], True
     for _ in range(rounds):
-        by_hand, checks = baseline.run(one, one.suites["empty"], 1)
+        by_hand, checks = baseline.run(one, 1)
         first, _ = _run(["*/s0", "--suites", folder], scratch)
         many, record = _run(["--suites", folder, "--jobs", "1"], scratch)
         agreed &= record.exit_code() == 0 and {outcome for *_, outcome in _outcomes(checks)} == {"passed"}
