@@ -76,7 +76,7 @@ class Cell(FileExchange):
     def python_for(self, launcher: str, *, cold: bool = False) -> str:
         """The Python with which to start this launcher and its ranks. The report says whether it was warm.
 
-        A warm one forks the worker, so what the suite preloads is imported already, and has read the worker's variables.
+        A warm one forks the worker, so the suite's `preload` is imported already, under the worker's variables.
         """
         warm = None if cold else os.environ.get(WARM_PYTHON)
         how = "warm ranks, which are forks of the worker" if warm else "cold ranks, which import everything anew"

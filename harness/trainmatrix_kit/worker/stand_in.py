@@ -1,7 +1,7 @@
 """`stand_in.py ADDRESS ARGUMENTS...` is what a launcher starts in place of `python ARGUMENTS...`.
 
-It asks for a fork of a warm process, hands over its arguments, variables, folder and descriptors, passes signals on, and
-ends as the fork does. It runs with `-I -S`, so it imports nothing of the kit.
+It asks for a fork of a warm process, hands over its arguments, variables, folder and descriptors, passes signals on,
+and ends as the fork does. It runs with `-I -S`, so it imports nothing of the kit.
 """
 
 import contextlib

@@ -89,7 +89,7 @@ def _keep(connection: socket.socket, folder: Path, shut_down: bool) -> int:
     with contextlib.suppress(ConnectionError), processes.child_exits() as ended:
         connection.sendall(marshal.dumps(pid))
         while (code := processes.reap().get(pid)) is None:
-            if connection in select.select([connection, ended], [], [])[0]:
+            if connection.fileno() in select.select([connection.fileno(), ended], [], [])[0]:
                 break
             os.read(ended, 4096)
         else:
