@@ -25,7 +25,7 @@ def on_one_gpu(capability):
 def test_one_gpu_leaves_out_only_the_faults_that_need_more():
     plantings = on_one_gpu(9.0)
     assert {one.planned.cell.suite for one in plantings if one.planned.runs} == {suite.name for suite in find_suites()}
-    assert {name for names in left_out(plantings).values() for name in names} == {
+    assert {name.partition("/")[2] for names in left_out(plantings).values() for name in names} == {
         *("summed-not-averaged", "never-reduced", "sync-stays-off", "ranks-get-the-same-data", "one-bit-flips"),
         *("shards-not-broadcast", "optimizer-state-on-one-rank", "optimizer-state-lost-on-resize"),
         *("fsdp-never-shards", "mixed-precision-policy-ignored", "clipped-by-the-shards-norm", "overflow-stays-local"),
@@ -40,4 +40,5 @@ def test_a_gpu_without_bf16_plants_as_many_faults_in_torch_and_names_the_others(
     lost = {(one.planned.cell.suite, one.name) for one in new if one.planned.runs}
     lost -= {(one.planned.cell.suite, one.name) for one in old if one.planned.runs}
     assert "torch" not in {suite for suite, _ in lost}
-    assert {name for _, name in lost} == set(left_out(old)["needs compute capability 8.0, and this machine has 7.5"])
+    named = left_out(old)["needs compute capability 8.0, and this machine has 7.5"]
+    assert sorted(named) == sorted(f"{suite}/{name}" for suite, name in lost)

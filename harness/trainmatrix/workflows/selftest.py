@@ -92,10 +92,15 @@ def choose(plan: Plan, names: Sequence[str], *, all_checks: bool) -> list[Planti
 
 
 def left_out(plantings: Sequence[Planting]) -> dict[str, list[str]]:
-    """The names of the faults for which this machine can run no cell, by the reason for that."""
+    """The faults for which this machine can run no cell, each as SUITE/NAME, by the reason for that."""
     planted = {(one.planned.cell.suite, one.name) for one in plantings if one.planned.runs}
-    reasons = {one.name: one.planned.reason for one in plantings if (one.planned.cell.suite, one.name) not in planted}
-    return {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
+    # Two suites may each have a fault of one name.
+    reasons = {(one.planned.cell.suite, one.name): one.planned.reason for one in plantings}
+    names: dict[str, list[str]] = {}
+    for (suite, name), reason in reasons.items():
+        if (suite, name) not in planted:
+            names.setdefault(reason, []).append(f"{suite}/{name}")
+    return names
 
 
 def _planted(planned: PlannedCell, name: str, fault: Fault, all_checks: bool) -> PlannedCell:
