@@ -26,7 +26,9 @@ def bisect(
     bad: Annotated[
         str,
         typer.Option(
-            "--bad", metavar="VERSION", help="One with which they do not. If it is the older, the fix is found."
+            "--bad",
+            metavar="VERSION",
+            help="A release with which they fail. If it is older than --good, the release with the fix is found.",
         ),
     ],
     pre: Annotated[bool, typer.Option("--pre", help="Try pre-releases too.")] = False,
@@ -95,7 +97,9 @@ def _print_answer(
 def repro(
     flags: Flags,
     cell: Annotated[str, typer.Argument(metavar="CELL", help="The cell's name, or a pattern that matches only it.")],
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")] = Path("repro"),
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write. Default: repro.")] = Path(
+        "repro"
+    ),
 ) -> None:
     """Run one cell, and write a folder that shows its failure to someone who has no trainmatrix."""
     import shlex

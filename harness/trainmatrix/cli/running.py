@@ -124,7 +124,7 @@ def plan(
         print(f"note: {note}")
     counts = Counter(cell.outcome or "to run" for cell in made.cells)
     tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("to run", "skipped", "unsupported"))
-    print(f"{len(made.cells)} cells on {hardware}: {tally}")
+    print(f"{plural(len(made.cells), 'cell')} on {hardware}: {tally}")
 
 
 def _plan_of(settings: Settings, assume: str | None) -> "tuple[Plan, str]":

@@ -18,7 +18,11 @@ def scan(
     ] = False,
     slow: Annotated[
         float | None,
-        typer.Option("--slow", metavar="FACTOR", help="Slow is this many times slower than its like. Default: 2."),
+        typer.Option(
+            "--slow",
+            metavar="FACTOR",
+            help="Name a link or device that takes this many times as long as comparable ones. Default: 2.",
+        ),
     ] = None,
 ) -> None:
     """Find the nodes, devices and links of a site that compute wrongly, hang or are slow. Exits 1 if any does."""

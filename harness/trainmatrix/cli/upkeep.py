@@ -63,7 +63,9 @@ def clean(
         float | None,
         typer.Option("--days", metavar="N", min=0, help=f"Old means not used for this many days. Default: {_DAYS}."),
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Whatever its age, and the latest run too.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Remove things of any age, and the latest run too.")
+    ] = False,
     containers: Annotated[bool, typer.Option("--containers", help="Only orphaned containers.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="List what would go, and remove nothing.")] = False,
 ) -> None:

@@ -164,10 +164,14 @@ class Settings(Table):
         ),
     ] = None
     devices: Annotated[
-        _Counts | None, _Decisive("--devices N,M", "Its device counts. Default: 1,2.", _SCRIPT, _BISECT)
+        _Counts | None,
+        _Decisive("--devices N,M", "The device counts to run the script on. Default: 1,2.", _SCRIPT, _BISECT),
     ] = None
     precision: Annotated[
-        _Names | None, _Decisive("--precision A,B", "Of fp32, tf32, bf16 and fp16. Default: fp32.", _SCRIPT, _BISECT)
+        _Names | None,
+        _Decisive(
+            "--precision A,B", "The script's precisions: fp32, tf32, bf16 or fp16. Default: fp32.", _SCRIPT, _BISECT
+        ),
     ] = None
     strategy: Annotated[
         _Names | None, _Decisive("--strategy A,B", "Names of your choice, for placeholders.", _SCRIPT, _BISECT)
@@ -329,7 +333,7 @@ class Settings(Table):
         Annotated[int, whole(LEAST_LAUNCHES, 100)] | None,
         Option(
             "--launches N",
-            "Then launch each cell N more times, one at a time, to compare its speed.",
+            "After the checks, launch each cell N more times, one at a time, to compare its speed.",
             _HOW,
             _RUN,
             fixed=True,
