@@ -95,6 +95,17 @@ class Cell(FileExchange):
 
             pytest.skip("it starts more ranks on the same GPUs, which EXCLUSIVE_PROCESS mode forbids")
 
+    def require(self, wrong: list[str], *circumstances: str) -> None:
+        """If anything is wrong, fail the check with those lines and then the circumstances.
+
+        Call it once every rank has finished every collective of the check, as the same ranks then run the next one.
+        """
+        if wrong:
+            import pytest
+
+            self.notes[IN_STEP] = True
+            pytest.fail("\n".join([*wrong, *circumstances]), pytrace=False)
+
     def record(self, **evidence: object) -> None:
         """Show these values with the current check in the report. They must be serializable as JSON."""
         self.notes.setdefault("evidence", {}).update(evidence)

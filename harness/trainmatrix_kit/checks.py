@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 
 from trainmatrix_kit import traits
-from trainmatrix_kit.cell import IN_STEP
 from trainmatrix_kit.exploring import explore
 from trainmatrix_kit.job import AdamW, Job
 from trainmatrix_kit.judges import (
@@ -47,17 +46,10 @@ def require(wrong: list[str], *circumstances: str) -> None:
         pytest.fail("\n".join([*wrong, *circumstances]), pytrace=False)
 
 
-def _require(trials: Trials, wrong: list[str], *circumstances: str) -> None:
-    """For a verdict on jobs that every rank has finished, after which the same ranks can run the next check."""
-    if wrong:
-        trials.cell.notes[IN_STEP] = True
-    require(wrong, *circumstances)
-
-
 def test_matches_reference(trials: Trials) -> None:
     """Every tensor changed, and its update and each step's loss match the float64 reference."""
-    _require(trials, arithmetic.against_reference(trials, trials.job()))
-    _require(trials, arithmetic.against_reference(trials, trials.job(optimizer=AdamW(), steps=2)), "with AdamW")
+    trials.cell.require(arithmetic.against_reference(trials, trials.job()))
+    trials.cell.require(arithmetic.against_reference(trials, trials.job(optimizer=AdamW(), steps=2)), "with AdamW")
 
 
 def test_took_effect(trials: Trials) -> None:
@@ -72,7 +64,7 @@ def test_took_effect(trials: Trials) -> None:
     placement.record_cost(trials.cell, steps, [seen.peak_memory for seen in evidence])
     hosts = trials.cell.hosts() if trials.cell.nodes > 1 else []
     wrong = effect.against_layout(job, layout, trained, hosts) + placement.against_nodes(trials.cell, hosts)
-    _require(trials, wrong + arithmetic.precision_shows(job, trained))
+    trials.cell.require(wrong + arithmetic.precision_shows(job, trained))
 
 
 def test_ranks_agree(trials: Trials) -> None:
@@ -83,15 +75,15 @@ def test_ranks_agree(trials: Trials) -> None:
     if not copies:
         pytest.skip("no tensor is on more than one rank")
     trials.cell.record(**{"tensors compared": len(copies)})
-    _require(trials, identity.between_ranks(copies))
+    trials.cell.require(identity.between_ranks(copies))
 
 
 def test_accumulation(trials: Trials) -> None:
     """Micro-batches give the update of one large batch, also in a last, shorter window."""
     # Eight micro-batches, in windows of three, three and two.
     job = trials.job(batch_size=8, accumulation=3, steps=3)
-    _require(trials, arithmetic.against_reference(trials, job))
-    _require(trials, effect.between_micro_batches(job, trials.layout(job), trials.train(job)))
+    trials.cell.require(arithmetic.against_reference(trials, job))
+    trials.cell.require(effect.between_micro_batches(job, trials.layout(job), trials.train(job)))
 
 
 def test_clipping(trials: Trials) -> None:
@@ -101,9 +93,9 @@ def test_clipping(trials: Trials) -> None:
     norms = reference(job).gradient_norms
     tight, loose = round(min(norms) / 2, 2), round(max(norms) * 2, 2)
     trials.cell.record(limit=tight, **{"reference norms": norms})
-    _require(trials, arithmetic.against_reference(trials, replace(job, clip=tight)))
-    _require(
-        trials, arithmetic.against_reference(trials, replace(job, clip=loose, steps=1)), "at a limit that does not bind"
+    trials.cell.require(arithmetic.against_reference(trials, replace(job, clip=tight)))
+    trials.cell.require(
+        arithmetic.against_reference(trials, replace(job, clip=loose, steps=1)), "at a limit that does not bind"
     )
 
 
@@ -116,8 +108,8 @@ def test_resume(trials: Trials) -> None:
     unbroken = trials.train(job)
     trials.train(replace(job, steps=4, save_to=checkpoint))
     resumed = trials.train(replace(job, resume_from=checkpoint))
-    _require(trials, identity.after_resuming(job, unbroken, resumed, saved_at=4) or identity.unchanged(job, resumed))
-    _require(trials, scaling.grew(job, unbroken) + identity.randomness_had_no_effect(trials, job))
+    trials.cell.require(identity.after_resuming(job, unbroken, resumed, saved_at=4) or identity.unchanged(job, resumed))
+    trials.cell.require(scaling.grew(job, unbroken) + identity.randomness_had_no_effect(trials, job))
 
 
 def test_reshard(trials: Trials) -> None:
@@ -132,7 +124,7 @@ def test_reshard(trials: Trials) -> None:
     earlier = next((account.losses for account in before if account.losses), [])
     whole = [replace(account, losses=earlier + account.losses if account.losses else []) for account in after]
     circumstances = f"saved on {job.devices} devices after step 2, and continued on {fewer}"
-    _require(trials, arithmetic.against_reference(trials, job, whole), circumstances)
+    trials.cell.require(arithmetic.against_reference(trials, job, whole), circumstances)
 
 
 def test_data(trials: Trials) -> None:
@@ -141,7 +133,7 @@ def test_data(trials: Trials) -> None:
     if (readings := trials.read(job)) is None:
         pytest.skip("the adapter has no `read`")
     trials.cell.record(**{"evaluation gathered": any(reading.evaluated is not None for reading in readings)})
-    _require(trials, loading.against_dataset(job, readings))
+    trials.cell.require(loading.against_dataset(job, readings))
 
 
 def test_overflow(trials: Trials) -> None:
@@ -154,7 +146,7 @@ def test_overflow(trials: Trials) -> None:
     job = replace(job, overflowing_sample=int(job.window(1)[job.batch_size - 1]))
     trained = trials.train(job)
     trials.cell.record(**{"loss scales": trained[0].loss_scales})
-    _require(trials, scaling.around_overflow(job, trained, step=1) + arithmetic.against_reference(trials, job))
+    trials.cell.require(scaling.around_overflow(job, trained, step=1) + arithmetic.against_reference(trials, job))
 
 
 def test_combinations(trials: Trials) -> None:

@@ -11,8 +11,6 @@ import training
 from operations import COLLECTIVES, Inputs, mistake
 
 from trainmatrix_kit import pytorch
-from trainmatrix_kit.cell import IN_STEP
-from trainmatrix_kit.checks import require
 from trainmatrix_kit.judges import placement
 from trainmatrix_kit.phrases import listed, ranks
 from trainmatrix_kit.wire.protocol import DEVICES, WRONG_RESULTS
@@ -49,9 +47,8 @@ def precisions(cell):
 def judge(cell, lines):
     """For a verdict that every rank reaches at the same point, so that the same ranks can go on."""
     if lines:
-        cell.notes[IN_STEP] = True
         cell.record(**{WRONG_RESULTS: len(lines)})
-    require(lines[:8])
+    cell.require(lines[:8])
 
 
 def who(cell, numbers, hosts):

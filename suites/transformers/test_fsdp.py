@@ -10,7 +10,6 @@ from fsdp_probe import FsdpProbe, fsdp_units, offloads
 from job_trainer import JobTrainer
 from models import LanguageModel
 
-from trainmatrix_kit.checks import require
 from trainmatrix_kit.pytorch import Samples
 
 in_sharded_cells = pytest.mark.cells("*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
@@ -63,7 +62,7 @@ def test_fsdp_config_arrives(trials, cell, version, config):
     cell.record(**seen)
     strategy = cell.strategy.removeprefix("fsdp-").replace("-", "_")
     asked = {"version": version, "strategy": strategy, "wrapped layers": LAYERS, **config}
-    require([f"{name} is {seen[name]}, and not {value}" for name, value in asked.items() if seen[name] != value])
+    cell.require([f"{name} is {seen[name]}, and not {want}" for name, want in asked.items() if seen[name] != want])
 
 
 @in_sharded_cells

@@ -8,7 +8,6 @@ from one_large_batch import differences, next_token_loss
 from torch.nn.functional import cross_entropy
 
 from trainmatrix_kit import Sgd
-from trainmatrix_kit.checks import require
 
 
 @pytest.mark.cells("*/ddp/fp32/2", "*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
@@ -20,7 +19,7 @@ def test_classifier_loss(trials, cell, windows):
         # Five micro-batches, in windows of three and two.
         job = replace(job, samples=40, batch_size=8, accumulation=3)
     pairs = library_models.sentence_pairs(job)
-    require(differences(cell, job, library_models.classifier, pairs, cross_entropy, "BertLayer"))
+    cell.require(differences(cell, job, library_models.classifier, pairs, cross_entropy, "BertLayer"))
 
 
 @pytest.mark.cells("*/ddp/*/2", "*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
@@ -32,4 +31,4 @@ def test_causal_lm_loss(trials, cell, unlabelled):
     """
     job = trials.job(steps=2, batch_size=8, accumulation=2)
     texts = library_models.texts(job, unlabelled)
-    require(differences(cell, job, library_models.causal_lm, texts, next_token_loss, "LlamaDecoderLayer"))
+    cell.require(differences(cell, job, library_models.causal_lm, texts, next_token_loss, "LlamaDecoderLayer"))

@@ -15,7 +15,7 @@ from trainmatrix.runtimes.containers.podman import Podman
 from trainmatrix.stacks.cache import cache_root
 from trainmatrix.stacks.needs import RuntimeOptions
 from trainmatrix.workflows import clean
-from trainmatrix_kit.worker.processes import remove_abandoned_locks
+from trainmatrix_kit.worker.operator_locks import remove_abandoned_locks
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="a lock's owner is found through /proc")
 

@@ -46,6 +46,22 @@ def test_two_ranks_pass_the_common_checks(tmp_path, name):
 
 
 @pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("name", "check", "launcher"),
+    [
+        ("lightning/ddp-spawn/fp16/2", "test_matches_reference", "ddp_spawn"),
+        ("transformers/fsdp-full-shard/fp16/2", "sharded-accelerate", "accelerate launch"),
+    ],
+)
+def test_a_real_launcher_starts_warm_ranks(tmp_path, name, check, launcher):
+    with Project(tmp_path, "venv") as project:
+        ended = run(project, name, "-k", check)
+        assert project.outcomes() == {name: "passed"}, ended.stdout
+        assert project.cells()[name]["notes"] == [f"{launcher} started warm ranks, which are forks of the worker"]
+        assert project.leftovers() == []
+
+
+@pytest.mark.frameworks
 def test_torch_honours_its_traits_and_its_live_bugs_hide_none_of_them(tmp_path):
     with Project(tmp_path, "venv") as project:
         ended = run(project, "torch/single/bf16/1", "-k", "test_combinations")

@@ -200,6 +200,7 @@ class Mark(TypedDict):
 class _Observations(TypedDict, total=False):
     marks: list[Mark]
     notes: list[str]
+    phases: dict[str, float]  # as in results.json
     packages: list[str]  # the distributions that its ranks imported
     imported: dict[str, bool]  # for each of `Start.overrides` that has modules, whether a rank imported one
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import glob
 import os
 import signal
 import sys
@@ -17,7 +16,6 @@ _KILL_TIMEOUT = 10.0
 # These helpers remove the shared memory of killed processes and then exit, so they get a grace period.
 _CLEANUP_HELPERS = (b"multiprocessing.resource_tracker", b"torch_shm_manager")
 _CLEANUP_GRACE = 1.0
-_LOCK_GRACE = 0.5
 
 
 def _prctl(option: int, value: int) -> None:
@@ -127,30 +125,6 @@ def busy_program() -> str:
             if fields[0] in (b"R", b"D") and not name.startswith("python"):
                 busy.append((int(fields[11]) + int(fields[12]), name))
     return max(busy)[1]
-
-
-def remove_abandoned_locks(folder: str) -> None:
-    """Remove the lock of each torch extension in `folder` whose build was killed. No other worker may use the folder.
-
-    A torch that locks with `FileBaton`, as 2.8 does, waits for as long as that file exists. The builder holds it open,
-    and makes it executable. The file of a later torch is not executable, and stays, since the kernel frees that lock.
-    """
-    locks = glob.glob(os.path.join(glob.escape(folder), "*", "lock")) if os.path.isdir("/proc/self") else []
-    for lock in locks:
-        with contextlib.suppress(OSError):
-            if (found := os.stat(lock)).st_mode & 0o100 and not _is_open(os.path.realpath(lock)):
-                # A builder closes its lock a moment before it removes it.
-                time.sleep(_LOCK_GRACE)
-                if os.stat(lock).st_ctime_ns == found.st_ctime_ns:
-                    os.remove(lock)
-
-
-def _is_open(path: str) -> bool:
-    for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):
-            if os.readlink(descriptor) == path:
-                return True
-    return False
 
 
 def _is_cleanup_helper(pid: int) -> bool:

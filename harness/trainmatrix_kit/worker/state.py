@@ -13,6 +13,7 @@ from trainmatrix_kit.worker.channel import Channel
 from trainmatrix_kit.worker.imported import WatchedPackages
 from trainmatrix_kit.worker.logs import CappedLog
 from trainmatrix_kit.worker.loop import Loop
+from trainmatrix_kit.worker.operator_locks import remove_abandoned_locks
 from trainmatrix_kit.worker.peers import Peer
 
 OUTPUT_SECONDS = 2.0
@@ -22,10 +23,6 @@ _ALONE = (
     "its ranks imported torch and never formed a process group, so each ran on its own and no collective was tested; "
     "call torch.distributed.init_process_group"
 )
-
-
-class _TimedDone(Done):
-    phases: dict[str, float]
 
 
 @dataclass(kw_only=True)
@@ -71,7 +68,7 @@ class CellState:
     def unlock_operators(self) -> None:
         """Ranks that were killed while they compiled, in this run or an earlier one, must not hold up the next."""
         if folder := os.environ.get("TRAINMATRIX_OPERATORS"):
-            processes.remove_abandoned_locks(folder)
+            remove_abandoned_locks(folder)
 
     @property
     def name(self) -> str:
@@ -127,7 +124,7 @@ class CellState:
 
     def done(self) -> Done:
         ran = bool(self.ended and self.alone)
-        done = _TimedDone(
+        done = Done(
             kind="done",
             ticket=self.run["ticket"],
             status=self.status,
