@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -96,6 +97,9 @@ def test_the_lock_of_a_killed_build_holds_up_neither_the_next_ranks_nor_the_next
         assert [check["outcome"] for check in project.cells()["s/plain/fp32/1"]["checks"]][1:] == ["passed", "passed"]
         (folder,) = cache_root().glob("operators/*/torch/op")
         (folder / "lock").touch(0o755)
+        # An import may compile too. The library that the killed build left is not to be trusted.
+        on_import = "import test_it; assert test_it.build() == [False, True]"
+        project.suite("s", f'preload = "compiling"\n{matrix("plain")}', BUILDS, compiling=on_import)
         assert passes(project, "finds")
 
 
@@ -118,6 +122,28 @@ def test_another_compiler_gets_no_operator_of_the_one_before(tmp_path, cache):
         assert passes(project, "compiles")
         compiler.write_text("upgraded")
         assert passes(project, "compiles")
+
+
+@on_linux
+@pytest.mark.docker
+def test_a_container_gets_no_operator_that_was_compiled_from_other_sources(tmp_path):
+    with Project(tmp_path, "docker") as project:
+        source, names = project.suite("s", matrix("plain"), BUILDS) / "op.cpp", set()
+        try:
+            for text in ("one", "two"):
+                source.write_text(text)
+                os.utime(source, (1, 1))
+                assert passes(project, "compiles")
+                log = (project.results / "latest/cells/s/plain/fp32/1/rank-0.log").read_text()
+                names.update(operators.STORE_NAME.findall(log))
+        finally:
+            removed = [store.remove() for store in stores("docker") if store.name in names]
+        assert removed == [True, True]
+
+
+def test_only_clean_all_removes_a_store_that_another_cache_made(cache):
+    operators.store_folder(f"trainmatrix-operators-{'0' * 16}-1")
+    assert [len([*clean.old_operator_folders(before)]) for before in (time.time(), math.inf)] == [0, 1]
 
 
 @on_linux

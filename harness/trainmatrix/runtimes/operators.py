@@ -11,7 +11,7 @@ import platform
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -24,6 +24,7 @@ STORE_NAME = re.compile(r"trainmatrix-operators-[0-9a-f]{16}-\d+")
 
 # Each of these names a compiler, or changes what one makes.
 _BUILD_VARIABLES = re.compile(r"CC|CXX|CUDA_(HOME|PATH)|NVCC_\w+|TORCH_CUDA_ARCH_LIST|(C|\w+_INCLUDE_|LIBRARY_)PATH")
+_NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".inl")
 _PROCESSOR = ("model name", "flags", "Features", "CPU part")
 
 
@@ -49,6 +50,15 @@ def compilers(variables: Mapping[str, str]) -> str:
     found = filter(None, (shutil.which(name, path=folder) for name in names for folder in folders))
     files = {path: path.stat() for path in (Path(each).resolve() for each in found)}
     return digest(*(f"{path} {status.st_size} {status.st_mtime_ns}" for path, status in files.items()))
+
+
+def sources(folder: Path, files: Iterable[Path]) -> str:
+    """Stands for the operators that a suite brings itself.
+
+    Every checkout of a suite has the same path in a container, and ninja rebuilds only for a source that is newer.
+    """
+    native = sorted(file for file in files if file.suffix in _NATIVE_SOURCES and file.is_file())
+    return digest(str(folder), *(digest(str(file), file.read_bytes()) for file in native if os.access(file, os.R_OK)))
 
 
 @contextmanager

@@ -49,7 +49,8 @@ def unused(name: str) -> Iterator[bool]:
     if not path.exists():
         path.touch()
         os.utime(path, (0, 0))
-    with path.open() as file:
+    # NFS grants an exclusive lock only on a file that is open for writing.
+    with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             free = True

@@ -1,6 +1,7 @@
 """Finding and removing the runs, containers, images, environments and operators that this tool made, and no others."""
 
 import json
+import math
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -136,7 +137,8 @@ def old_podman_operator_volumes(podman: Podman, before: float) -> Iterator[Lefto
 def _old_stores(names: Iterable[str], before: float, remove_store: Callable[[str], bool]) -> Iterator[Leftover]:
     for name in sorted(filter(operators.STORE_NAME.fullmatch, names)):
         with unused(name) as free:
-            if free and last_use(name) < before:
+            # A store that this cache never used belongs to another, which may have used it a moment ago.
+            if free and (0 < last_use(name) < before or before == math.inf):
                 yield Leftover(kind="compiled operators", name=name, remove=partial(remove_store, name))
 
 

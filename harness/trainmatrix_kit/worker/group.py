@@ -15,6 +15,7 @@ from trainmatrix_kit.wire.protocol import SESSION_TEARDOWN, RankReport, describe
 from trainmatrix_kit.worker.channel import Message
 from trainmatrix_kit.worker.check import LONG_GRACE, SHORT_GRACE, OpenCheck, report_for
 from trainmatrix_kit.worker.node_ranks import NodeRanks
+from trainmatrix_kit.worker.operator_locks import unlock_operators
 from trainmatrix_kit.worker.state import OUTPUT_SECONDS, CellState
 
 # Seconds that the ranks of a `command` get to write their results after another has exited with an error.
@@ -60,7 +61,7 @@ class RankGroup:
         """Returns whether checks remain that new ranks should run."""
         cell = self._cell
         with self._resources:
-            self._resources.callback(cell.unlock_operators)
+            self._resources.callback(unlock_operators)
             self._resources.callback(self._here.end)
             self._start_ranks()
             while any(rank.code is None for rank in self._ranks) and not cell.given_up:

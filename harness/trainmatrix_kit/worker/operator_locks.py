@@ -8,6 +8,12 @@ import time
 _LOCK_GRACE = 0.5
 
 
+def unlock_operators() -> None:
+    """A process that was killed while it compiled, in this run or an earlier one, must not hold up the next."""
+    if folder := os.environ.get("TRAINMATRIX_OPERATORS"):
+        remove_abandoned_locks(folder)
+
+
 def remove_abandoned_locks(folder: str) -> None:
     """Remove the lock of each torch extension in `folder` whose build was killed. No other worker may use the folder.
 
@@ -21,6 +27,9 @@ def remove_abandoned_locks(folder: str) -> None:
                 # A builder closes its lock a moment before it removes it.
                 time.sleep(_LOCK_GRACE)
                 if os.stat(lock).st_ctime_ns == found.st_ctime_ns:
+                    # Whoever waits for the lock would load the library next, which is old or half written.
+                    for library in glob.glob(os.path.join(glob.escape(os.path.dirname(lock)), "*.so")):
+                        os.remove(library)
                     os.remove(lock)
 
 

@@ -15,6 +15,7 @@ from trainmatrix_kit.wire.protocol import SCRIPT_PYTHON, Cancel, Done, Go, Ready
 from trainmatrix_kit.worker import preload, processes, variables
 from trainmatrix_kit.worker.channel import Channel, Lines, encode
 from trainmatrix_kit.worker.imported import WatchedPackages
+from trainmatrix_kit.worker.operator_locks import unlock_operators
 from trainmatrix_kit.worker.supervisor import supervise
 
 
@@ -75,6 +76,7 @@ class _Server:
     def _start(self, start: Start) -> None:
         if not start.get("spans"):
             variables.keep_to_loopback()
+        unlock_operators()
         with preload.time_limit(start["timeout"]):
             preload.preload(start["preload"], start["frameworks"])
             cold = preload.why_forking_is_unsafe()

@@ -1,7 +1,6 @@
 """A cell's progress. It is kept when one group of ranks is replaced by the next."""
 
 import base64
-import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,6 @@ from trainmatrix_kit.worker.channel import Channel
 from trainmatrix_kit.worker.imported import WatchedPackages
 from trainmatrix_kit.worker.logs import CappedLog
 from trainmatrix_kit.worker.loop import Loop
-from trainmatrix_kit.worker.operator_locks import remove_abandoned_locks
 from trainmatrix_kit.worker.peers import Peer
 
 OUTPUT_SECONDS = 2.0
@@ -61,14 +59,6 @@ class CellState:
     _output_read: float = field(default_factory=time.monotonic)
     _output_sent: float = field(default_factory=time.monotonic)
     _check_sent: str | None = None
-
-    def __post_init__(self) -> None:
-        self.unlock_operators()
-
-    def unlock_operators(self) -> None:
-        """Ranks that were killed while they compiled, in this run or an earlier one, must not hold up the next."""
-        if folder := os.environ.get("TRAINMATRIX_OPERATORS"):
-            remove_abandoned_locks(folder)
 
     @property
     def name(self) -> str:

@@ -20,6 +20,7 @@ from trainmatrix_kit.worker.group import RankGroup
 from trainmatrix_kit.worker.imported import WatchedPackages, absent
 from trainmatrix_kit.worker.logs import CappedLog
 from trainmatrix_kit.worker.node_ranks import NodeRanks
+from trainmatrix_kit.worker.operator_locks import unlock_operators
 from trainmatrix_kit.worker.state import OUTPUT_SECONDS, CellState
 from trainmatrix_kit.worker.variables import foreign_launcher
 
@@ -44,6 +45,7 @@ def supervise(run: Run, server: Channel, home: Path, watched: WatchedPackages, *
         logs={node * per_node + number: CappedLog(masker) for number in range(per_node)},
         watched=watched,
     )
+    unlock_operators()
     orders: list[Go] = []
     cell.loop.readers[server.socket.fileno()] = lambda: _hear_host(cell, orders)
     try:

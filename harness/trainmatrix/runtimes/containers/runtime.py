@@ -16,7 +16,15 @@ from trainmatrix.base.resources import IMAGES, KIT
 from trainmatrix.base.text import some
 from trainmatrix.planning.cuda import cuda_of_lock, image_problem, remedy, wheel_problem
 from trainmatrix.runtimes import operators
-from trainmatrix.runtimes.containers.specs import BIN, OPERATORS, ContainerImage, ContainerSpec, Launcher, library_path
+from trainmatrix.runtimes.containers.specs import (
+    BIN,
+    OPERATORS,
+    ContainerImage,
+    ContainerSpec,
+    Launcher,
+    library_path,
+    walk,
+)
 from trainmatrix.runtimes.interface import WORKER_ARGUMENTS, Environment, Origin, WorkerProcess, worker_variables
 from trainmatrix.runtimes.interpreter import inheritable
 from trainmatrix.stacks import pythons
@@ -75,7 +83,10 @@ class ContainerEnvironment:
     def _identity_in(self, spec: ContainerSpec) -> str | None:
         """A mount may bring a compiler, and mounts and the shared folder change the user who owns the operators."""
         mounted = operators.compilers(spec.env) if self.mounts else ""
-        return self.identity and digest(self.identity, str(self.origin.additions), mounted, str(spec.has_own_files))
+        folders = [folder for folder in spec.folders.values() if self.needs.workdir.is_relative_to(folder)]
+        own = operators.sources(self.needs.workdir, (file for folder in folders for file in walk(folder)))
+        parts = (own, str(self.origin.additions), mounted, str(spec.has_own_files))
+        return self.identity and digest(self.identity, *parts)
 
     def shell(self, env: Mapping[str, str], gpus: Sequence[str]) -> int:
         return self.launcher.shell(self.container(_SHELL, env, gpus, tty=sys.stdin.isatty()))
