@@ -427,3 +427,21 @@ def test_a_library_that_the_reports_lack_is_named_before_any_cell_runs(tmp_path)
     assert result.returncode == 3
     assert "trainmatrix needs jinja2" in result.stdout
     assert not project.results.exists()
+
+
+def test_require_keeps_the_ranks_unless_the_test_went_on_after_it(tmp_path):
+    tests = """
+        import os
+        def test_verdict(cell): cell.record(process=os.getpid()); cell.require(["wrong"], "here")
+        def test_subtests(cell, subtests):
+            cell.record(process=os.getpid())
+            with subtests.test(): cell.require(["wrong"])
+        def test_later(cell): cell.record(process=os.getpid()); cell.require([])
+    """
+    with Project(tmp_path) as project:
+        project.suite("s", matrix("a", devices=2), tests)
+        project.run()
+        verdict, subtests, later = project.cells()["s/a/fp32/2"]["checks"]
+    assert [check["outcome"] for check in (verdict, subtests, later)] == ["failed", "failed", "passed"]
+    assert verdict["message"].endswith("wrong\nhere")
+    assert verdict["evidence"]["process"] == subtests["evidence"]["process"] != later["evidence"]["process"]

@@ -30,6 +30,8 @@ class OpenCheck:
         # The ranks on which a subtest has failed, and which are still in the test's body.
         self._unfinished: set[int] = set()
         self._rerun = False
+        # A test goes on after a subtest has failed, so what that failure says of the ranks' state may no longer hold.
+        self._went_on = False
 
     @property
     def failed(self) -> bool:
@@ -46,7 +48,7 @@ class OpenCheck:
         mixed = len({report["outcome"] for report in self.reports.values()}) > 1
         torn_down = all(part != TEARDOWN for failures in self._further.values() for part, _ in failures)
         in_step = torn_down and all(report["notes"].get(IN_STEP) for report in self.reports.values())
-        return (self.failed and not in_step) or mixed or (self._rerun and self._cell.size > 1)
+        return (self.failed and (self._went_on or not in_step)) or mixed or (self._rerun and self._cell.size > 1)
 
     @property
     def stop_at(self) -> float:
@@ -64,6 +66,7 @@ class OpenCheck:
         self.reports[report["rank"]] = report
         if unfinished:
             self._unfinished.add(report["rank"])
+            self._went_on = True
         if report["outcome"] in ("failed", "error"):
             self._cell.send_check(self.name, [report], stage="provisional")
 
