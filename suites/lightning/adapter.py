@@ -19,8 +19,8 @@ from trainmatrix_kit.pytorch import await_rendezvous
 
 T = TypeVar("T")
 
-#: The precision and device count of the `ddp-spawn` cell whose ranks are new interpreters.
-_COLD = ("bf16", 2)
+#: The precision and device count of the `ddp-spawn` cell whose ranks are new interpreters. Every GPU has fp16.
+_COLD = ("fp16", 2)
 
 
 class _Offering:

@@ -28,7 +28,7 @@ def serving(folder: Path) -> Iterator[str]:
     The worker's own warm Python would lack the patches that this process has made.
     """
     with open_warm_python(folder) as python:
-        os.environ[PYTHON_VARIABLE] = str(python.program)
+        os.environ[PYTHON_VARIABLE] = json.dumps(python.command)
         server = processes.fork(partial(_serve, python))
     try:
         yield str(Path(__file__).with_name("fork_request.py"))

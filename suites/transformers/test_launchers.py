@@ -13,8 +13,8 @@ from trainmatrix_kit.ports import reserve_ports
 from trainmatrix_kit.pytorch import DTYPES
 
 SHARDED_CELLS = ("*/fsdp-full-shard/*16/2", "*/fsdp-shard-grad-op/*16/2")
-#: In this cell the launchers and their ranks are new interpreters.
-COLD = ("fsdp-full-shard", "bf16")
+#: In this cell the launchers and their ranks are new interpreters. Older GPUs have no bf16 cells.
+COLD = ("fsdp-full-shard", "fp16")
 SCRIPT = Path(__file__).with_name("finetune.py")
 STEPS_PER_EPOCH = 3
 

@@ -60,7 +60,8 @@ LIKE_PYTHON = """
             assert process.stdout.read() == b""
 
     def double(pipe):
-        pipe.send(2 * pipe.recv())
+        import preloaded
+        pipe.send((2 * pipe.recv(), preloaded.IMPORTED_BY == os.getpid()))
 
     def test_multiprocessing_spawns_through_it(python):
         resource_tracker.ensure_running()
@@ -70,13 +71,12 @@ LIKE_PYTHON = """
         process.start()
         theirs.close()
         ours.send(21)
-        assert ours.recv() == 42
+        assert ours.recv() == (42, python == sys.executable)
         process.join()
         assert process.exitcode == 0
 
-    def test_an_option_that_only_a_new_interpreter_could_honour_is_refused(cell):
-        ended = run(cell.python_for("a test"), "-O", "-c", "print('ran')")
-        assert (ended.returncode, ended.stdout) == (2, "") and "-O not recognized" in ended.stderr
+    def test_an_option_that_only_a_new_interpreter_can_honour_gets_one(python):
+        assert run(python, "-O", "-c", "print(__debug__)").stdout == "False\\n"
 """
 
 
@@ -84,9 +84,10 @@ LIKE_PYTHON = """
 def test_a_warm_python_behaves_as_a_new_one_and_the_report_says_which_it_was(tmp_path, runtime):
     with Project(tmp_path, runtime) as project:
         project.suite("s", f'preload = "preloaded"\n{matrix("a")}', LIKE_PYTHON, preloaded=PRELOADED, script=SCRIPT)
-        ended = project.run()
+        # multiprocessing turns these into options.
+        ended = project.run("--env", "PYTHONWARNINGS=default", "--env", "PYTHONUTF8=1")
         cell = project.cells()["s/a/fp32/1"]
-        assert [check["outcome"] for check in cell["checks"]] == ["passed"] * 21, ended.stdout
+        assert [check["outcome"] for check in cell["checks"]] == ["passed"] * 22, ended.stdout
         assert cell["notes"] == [
             "a test started warm ranks, which are forks of the worker",
             "a test started cold ranks, which import everything anew",

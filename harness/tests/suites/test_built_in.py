@@ -49,8 +49,8 @@ def test_two_ranks_pass_the_common_checks(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "check", "launcher"),
     [
-        ("lightning/ddp-spawn/fp16/2", "test_matches_reference", "ddp_spawn"),
-        ("transformers/fsdp-full-shard/fp16/2", "sharded-accelerate", "accelerate launch"),
+        ("lightning/ddp-spawn/bf16/2", "test_matches_reference", "ddp_spawn"),
+        ("transformers/fsdp-full-shard/bf16/2", "sharded-accelerate", "accelerate launch"),
     ],
 )
 def test_a_real_launcher_starts_warm_ranks(tmp_path, name, check, launcher):

@@ -120,10 +120,11 @@ class NodeRanks:
         """Its path, or nothing if the scratch folder cannot hold it. Launchers then start new interpreters."""
         try:
             python = self._resources.enter_context(open_warm_python(self._scratch))
+            program = python.as_program()
         except OSError:
             return ""
         self._watch(python.listener.fileno(), partial(python.serve_one, self._close_in_child))
-        return str(python.program)
+        return str(program)
 
     def _variables(self) -> dict[str, str]:
         cell, group = self._cell, self._group

@@ -8,13 +8,14 @@ launcher ── stand_in.py ··· socket ··· keeper ── the fork, which r
 import builtins
 import contextlib
 import fcntl
-import getopt
+import itertools
 import marshal
 import os
 import runpy
 import select
 import shlex
 import socket
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -38,8 +39,22 @@ class _Request(NamedTuple):
 
 
 class WarmPython(NamedTuple):
-    program: Path
+    folder: Path
     listener: socket.socket
+
+    @property
+    def command(self) -> list[str]:
+        """What takes the place of `python`."""
+        return [sys.executable, "-I", "-S", str(Path(__file__).with_name("stand_in.py")), self.listener.getsockname()]
+
+    def as_program(self) -> Path:
+        """The command as one file. Raises OSError if the folder can hold no program."""
+        program = self.folder / "python"
+        program.write_text(f'#!/bin/sh\nexec {shlex.join(self.command)} "$@"\n')
+        program.chmod(0o700)
+        if not os.access(program, os.X_OK):
+            raise PermissionError(f"{self.folder} is mounted with noexec")
+        return program
 
     def serve_one(self, close: Callable[[], None] = lambda: None, *, shut_down: bool = True) -> None:
         """Fork for the next request. The fork calls `close` to close what only this process may hold."""
@@ -48,22 +63,16 @@ class WarmPython(NamedTuple):
             def keeper() -> int:
                 close()
                 self.listener.close()
-                return _keep(connection, self.program.parent, shut_down)
+                return _keep(connection, self.folder, shut_down)
 
             processes.fork(keeper)
 
 
 @contextlib.contextmanager
 def open_warm_python(folder: Path) -> Iterator[WarmPython]:
-    """Raises OSError if the folder can hold no socket or no program. Only its owner may be able to enter it."""
-    program, address = folder / "python", str(folder / "forks")
-    stand_in = [sys.executable, "-I", "-S", str(Path(__file__).with_name("stand_in.py")), address]
-    program.write_text(f'#!/bin/sh\nexec {shlex.join(stand_in)} "$@"\n')
-    program.chmod(0o700)
-    if not os.access(program, os.X_OK):
-        raise PermissionError(f"{folder} is mounted with noexec")
-    with socket.create_server(address, family=socket.AF_UNIX) as listener:
-        yield WarmPython(program, listener)
+    """Raises OSError if the folder can hold no socket. Only its owner may be able to enter it."""
+    with socket.create_server(str(folder / "forks"), family=socket.AF_UNIX) as listener:
+        yield WarmPython(folder, listener)
 
 
 def _keep(connection: socket.socket, folder: Path, shut_down: bool) -> int:
@@ -119,15 +128,14 @@ def _take_over(request: _Request, received: Sequence[int]) -> None:
 
 def _interpret(arguments: Sequence[str]) -> int:
     """Does what `python ARGUMENTS...` does, and returns its exit code."""
-    try:
-        kind, target, rest = _program(arguments)
-    except getopt.GetoptError as error:
-        print(f"a warm Python takes a script, -m or -c, and before it -B, -s or -u: {error}", file=sys.stderr)
-        return 2
+    if not (program := _program(arguments)):
+        os.execv(sys.executable, [sys.executable, *arguments])
+    kind, target, rest = program
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__dict__["__builtins__"] = builtins
     sys.argv = [kind or target, *rest]
-    sys.path.insert(0, os.getcwd() if kind else os.path.dirname(os.path.realpath(target)))
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, os.getcwd() if kind else os.path.dirname(os.path.realpath(target)))
     try:
         if kind == "-c":
             exec(compile(target, "<string>", "exec"), main.__dict__)
@@ -146,12 +154,16 @@ def _interpret(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _program(arguments: Sequence[str]) -> tuple[str, str, Sequence[str]]:
-    """`-c`, `-m` or nothing, then the code, module or script, and then its own arguments."""
-    for place, word in enumerate(arguments):
-        if word in ("-c", "-m") and arguments[place + 1 :]:
-            return word, arguments[place + 1], arguments[place + 2 :]
-        if not word.startswith("-"):
-            return "", word, arguments[place + 1 :]
-        getopt.getopt([word], "Bsu")
-    raise getopt.GetoptError("there is nothing to run")
+def _program(arguments: Sequence[str]) -> tuple[str, str, Sequence[str]] | None:
+    """`-c`, `-m` or nothing, then the code, module or script, and then its own arguments.
+
+    None if there is an option that this interpreter was not started with, which only a new one can honour.
+    """
+    # multiprocessing gives its processes these.
+    in_effect = {"-u", *subprocess._args_from_interpreter_flags()}  # type: ignore[attr-defined]
+    match list(itertools.dropwhile(in_effect.__contains__, arguments)):
+        case ["-c" | "-m" as kind, target, *rest]:
+            return kind, target, rest
+        case [script, *rest] if not script.startswith("-") and os.path.isfile(script):
+            return "", script, rest
+    return None
