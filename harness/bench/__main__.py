@@ -25,6 +25,7 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", help="the cells of `released`, `launches` and `earlier`")
     parser.add_argument("--only", action="append", choices=PARTS, help="repeatable; default: every part")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-isolate", action="store_true", help="`launches` leaves out its run with --isolate")
     parser.add_argument("--jobs", type=int, help="cells at once, for every way of launching; default: cores + 1")
     parser.add_argument("--durations", type=Path, default=Path("results/latest"), help="the run that is simulated")
     parser.add_argument("--commit", default="f286f58", help="the commit of `released` and `earlier`")
@@ -41,7 +42,7 @@ def main() -> int:
             agreed &= compare(cells, earlier.checks_added_since(then), isolate=False)
         if "launches" in wanted:
             print("all checks:")
-            agreed &= compare(arguments.patterns or SIX_SUITES, [], isolate=True)
+            agreed &= compare(arguments.patterns or SIX_SUITES, [], isolate=not arguments.no_isolate)
         if "overhead" in wanted:
             agreed &= launches.empty_cells(arguments.rounds, scratch)
         if "scaling" in wanted:

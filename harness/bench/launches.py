@@ -28,7 +28,8 @@ def _run(words: Sequence[str | Path], scratch: Path) -> tuple[float, Record]:
     # A folder of its own, so that a run which never began cannot be taken for the one before it.
     results = Path(tempfile.mkdtemp(dir=scratch))
     options = ("--runtime", "docker", "--accelerator", "cpu", "--results", results)
-    seconds = trainmatrix("run", *words, *options, allowed=(0, 1)).seconds
+    # Cells that all have known issues give exit code 3. The callers judge a run by its checks.
+    seconds = trainmatrix("run", *words, *options, allowed=(0, 1, 3)).seconds
     return seconds, Record.model_validate_json((results / "latest/results.json").read_bytes())
 
 
