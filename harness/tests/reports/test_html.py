@@ -113,6 +113,16 @@ def test_a_cell_opens_with_its_evidence_plots_log_and_command(visit, run):
     expect(panel).to_be_hidden()
 
 
+def test_evidence_lists_its_texts_and_folds_a_long_list(visit, run):
+    traits = [f"trait {number}" for number in range(60)]
+    run.cells[4].checks[1].evidence = {"passed": traits, "not tried": ["a, b", "c"], "shapes": [[1, 2], "3,4"]}
+    panel = visit(run, f"#cell={BROKEN}").locator("#details")
+    expect(panel.locator("dd li:visible")).to_have_text(["a, b", "c"])
+    expect(panel).to_contain_text('[ [ 1, 2 ], "3,4" ]')
+    panel.get_by_text("all 60").click()
+    expect(panel.locator("dd li:visible")).to_have_text([*traits, "a, b", "c"])
+
+
 def test_links_lead_to_cells(visit, run):
     page = visit(run, f"#cell={BROKEN}")
     expect(page.locator("#details h2")).to_have_text(BROKEN)
@@ -307,6 +317,14 @@ def test_a_phone_shows_what_is_filtered_and_keeps_the_keyboard_in_the_open_cell(
     for key in ["Tab"] * 8 + ["Shift+Tab"] * 8:
         page.keyboard.press(key)
         expect(page.locator("#details :focus")).to_have_count(1)
+
+
+def test_a_phone_breaks_a_name_only_if_it_would_cover_the_cells(visit):
+    page = visit(matrix(lambda *_: False, ["transformers", "x" * 80], ["ddp"], (1, 2, 4, 8)))
+    page.set_viewport_size({"width": 390, "height": 800})
+    usual, long = (name.bounding_box() for name in page.locator(".suite th.name").all())
+    assert usual["height"] < 30 < long["height"]
+    assert long["width"] < 390 / 2
 
 
 def test_a_scan_is_drawn_nodes_by_nodes(visit):

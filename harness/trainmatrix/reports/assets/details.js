@@ -1,6 +1,7 @@
 // The panel of one cell. Whatever came from a test is added as a text node, never as HTML.
 
 const CHECKS_AT_ONCE = 200;
+const LONGEST_OPEN_LIST = 6;
 const URGENCY = { error: 0, failed: 0, passed: 1, skipped: 2 };
 
 function element(tag, className, ...children) {
@@ -45,9 +46,16 @@ function command(text) {
   return element("div", "command", shown, copy);
 }
 
+function valueView(value) {
+  const isText = (item) => typeof item === "string";
+  if (isText(value)) return value;
+  if (!Array.isArray(value) || !value.length || !value.every(isText)) return JSON.stringify(value, null, 1);
+  const list = element("ul", "", value.map((item) => element("li", "", item)));
+  return value.length > LONGEST_OPEN_LIST ? fold(`all ${value.length}`, list) : list;
+}
+
 function pairs(entries) {
-  const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value).replaceAll(",", ", "));
-  return element("dl", "", entries.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", shown(value))]));
+  return element("dl", "", entries.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", valueView(value))]));
 }
 
 function withLinks(text) {
