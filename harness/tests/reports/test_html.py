@@ -327,6 +327,11 @@ def test_a_phone_breaks_a_name_only_if_it_would_cover_the_cells(visit):
     assert long["width"] < 390 / 2
 
 
+def test_a_rows_name_may_break_between_its_axes(visit):
+    page = visit(record(cell("torch/ddp/fp32/2+nodes=2+stack=<b>")))
+    assert page.locator(".suite tbody th").inner_html() == "ddp<wbr>+nodes=2<wbr>+stack=&lt;b&gt;"
+
+
 def test_a_scan_is_drawn_nodes_by_nodes(visit):
     nodes = [f"n{number}" for number in range(100)]
     name = "collectives/default/all/2+nodes=2+on=n98,n99+round=1"
