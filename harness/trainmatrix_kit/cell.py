@@ -21,6 +21,8 @@ FURTHER_FAILURES = "further"
 ONLY_RAISED = "raised"
 #: The note of a check that failed after every rank had finished every job, so the same ranks can run the next check.
 IN_STEP = "in step"
+#: The note of a check that started a launcher, whose ranks form a process group of their own.
+LAUNCHED = "launched"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +83,7 @@ class Cell(FileExchange):
         warm = None if cold else os.environ.get(WARM_PYTHON)
         how = "warm ranks, which are forks of the worker" if warm else "cold ranks, which import everything anew"
         self.notes.setdefault("remarks", []).append(f"{launcher} started {how}")
+        self.notes[LAUNCHED] = True
         return warm or sys.executable
 
     @property

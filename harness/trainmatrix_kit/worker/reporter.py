@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from trainmatrix_kit import plugin, resizing
-from trainmatrix_kit.cell import FURTHER_FAILURES
+from trainmatrix_kit.cell import FURTHER_FAILURES, LAUNCHED
 from trainmatrix_kit.wire.masking import Masker
 from trainmatrix_kit.wire.names import check_matches
 from trainmatrix_kit.wire.protocol import TEARDOWN, Skip
@@ -162,7 +162,7 @@ class Reporter:
             self._phases_sent = phases
         if call.excinfo and call.excinfo.traceback:
             self._execution.lacks_package |= call.excinfo.traceback[-1].name == pytest.importorskip.__name__
-        self._formed_group = self._formed_group or imported.has_formed_process_group()
+        self._formed_group = self._formed_group or LAUNCHED in self._notes or imported.has_formed_process_group()
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
