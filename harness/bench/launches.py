@@ -16,11 +16,12 @@ _EMPTY_CELLS = 20
 
 
 def _outcomes(cells: Mapping[str, Sequence[Check]]) -> set[tuple[str, str, str]]:
+    """Plain pytest does not report a check's further failures, so only whole checks are compared."""
     return {
         (cell, check.name.rpartition("::")[2], check.outcome)
         for cell, checks in cells.items()
         for check in checks
-        if check.outcome != "skipped"
+        if check.outcome != "skipped" and not check.part_of
     }
 
 
