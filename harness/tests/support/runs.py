@@ -40,8 +40,9 @@ def engine():
 
 
 def in_podman(image):
-    """Podman has a store of its own, and no test pulls."""
-    if not (podman := Podman()).inspect(image):
+    """Podman has a store of its own, where the name may stand for another build of the image. No test pulls."""
+    held = (podman := Podman()).inspect(image)
+    if not held or f"sha256:{held['Id']}" != engine().api.inspect_image(image)["Id"]:
         saved = b"".join(engine().api.get_image(image))
         subprocess.run(["podman", "load", "--quiet"], input=saved, env=podman.environ, check=True, capture_output=True)
 
