@@ -73,6 +73,7 @@ class Cell(FileExchange):
 
     def launcher_environment(self) -> dict[str, str]:
         """The environment for a launcher that a test starts: this process's, without torchrun's rank variables."""
+        self.notes[LAUNCHED] = True
         return {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
 
     def python_for(self, launcher: str, *, cold: bool = False) -> str:

@@ -149,6 +149,10 @@ SKIPS = """
     def test_package():
         pytest.importorskip("no_such_package")
 """
+LAUNCHES = """
+    def test_launch(cell):
+        assert cell.python_for("torchrun") if cell.strategy == "python" else cell.launcher_environment()
+"""
 TORCH = "import sys, types; sys.modules['torch'] = types.ModuleType('torch')\ndef test_it(): pass"
 FRAMEWORKS = """
     [[rule]]
@@ -203,6 +207,7 @@ def project(tmp_path_factory):
         optimized = matrix("x") + '[env]\nPYTHONOPTIMIZE = "2"\nPYTEST_ADDOPTS = "-k it"'
         project.suite("optimized", optimized, "from helper import test_it", helper="def test_it(): assert 0, 'NEW'")
         project.suite("alone", matrix("x", devices=[1, 2]), TORCH)
+        project.suite("launches", matrix("python", "environment", devices=2), TORCH, test_launch=LAUNCHES)
         project.suite("absent", 'frameworks = "no_such_package"\npreload = "no_such_package"\n' + matrix("x"))
         project.suite("partly", matrix("cell", "check", "all") + FRAMEWORKS, test_other="def test_other(): pass")
         (project.folder / "suites/forgotten").mkdir()
@@ -343,6 +348,12 @@ def test_a_conftest_may_excuse_an_empty_selection(project):
 def test_ranks_that_never_meet_get_a_note(project):
     assert "never formed a process group" in cell(project, "alone/x/fp32/2")["notes"][0]
     assert cell(project, "alone/x/fp32/1")["notes"] == cell(project, "exits/healthy")["notes"] == []
+
+
+@pytest.mark.parametrize("asks_for", ["python", "environment"])
+def test_a_launcher_forms_the_group_for_the_ranks_that_start_it(project, asks_for):
+    found = cell(project, f"launches/{asks_for}")
+    assert (found["outcome"], [note for note in found["notes"] if "process group" in note]) == ("passed", [])
 
 
 def test_the_run_says_what_it_left_unused(project):
