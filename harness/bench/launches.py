@@ -7,6 +7,7 @@ from pathlib import Path
 import baseline
 from figures import spread, trainmatrix, write_empty_suite
 
+from trainmatrix.base.errors import MachineryError
 from trainmatrix.config.settings import Settings
 from trainmatrix.execution.scheduler import Capacity
 from trainmatrix.planning.plan import plan_here
@@ -31,7 +32,10 @@ def _run(words: Sequence[str | Path], scratch: Path) -> tuple[float, Record]:
     options = ("--runtime", "docker", "--accelerator", "cpu", "--results", results)
     # Cells that all have known issues give exit code 3. The callers judge a run by its checks.
     seconds = trainmatrix("run", *words, *options, allowed=(0, 1, 3)).seconds
-    return seconds, Record.model_validate_json((results / "latest/results.json").read_bytes())
+    record = Record.model_validate_json((results / "latest/results.json").read_bytes())
+    if record.problems:
+        raise MachineryError("\n  ".join(["a run had problems, so its time says nothing:", *record.problems]))
+    return seconds, record
 
 
 def _shares(record: Record, seconds: float, jobs: int) -> str:
