@@ -1,5 +1,6 @@
 """A job's DeepSpeed configuration and engine."""
 
+import gc
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,10 @@ _CHECKPOINTS = {
 
 
 def join_ranks(accelerator: str) -> None:
+    """Call this before a job makes its model."""
+    # ZeRO's hooks keep every engine alive, and each new engine collects garbage, which would scan them all again.
+    gc.collect()
+    gc.freeze()
     device_of(accelerator)
     await_rendezvous()
     deepspeed.init_distributed()

@@ -2,10 +2,12 @@
 
 import ast
 import re
+import shutil
 
 import pytest
 
 from support.runs import Project
+from trainmatrix.base import resources
 from trainmatrix.config.suites import find_suites
 from trainmatrix.workflows.selftest import read_faults
 
@@ -27,6 +29,16 @@ def init(self, *args, original=DDP.__init__, **kwargs):
     self.register_comm_hook(None, noop_hook)
 
 DDP.__init__ = init
+"""
+SCANNED_OBJECTS = """
+import gc
+
+def test_scanned(trials):
+    counts = []
+    for _ in range(5):
+        trials.attempt(trials.job(steps=1))
+        counts.append(len(gc.get_objects()))
+    assert counts[-1] < 1.2 * counts[1], counts
 """
 
 
@@ -59,6 +71,15 @@ def test_a_real_launcher_starts_warm_ranks(tmp_path, name, check, launcher):
         assert project.outcomes() == {name: "passed"}, ended.stdout
         assert project.cells()[name]["notes"] == [f"{launcher} started warm ranks, which are forks of the worker"]
         assert project.leftovers() == []
+
+
+@pytest.mark.frameworks
+def test_deepspeeds_old_engines_do_not_slow_its_later_jobs(tmp_path):
+    with Project(tmp_path, "venv") as project:
+        suite = shutil.copytree(resources.SUITES / "deepspeed", project.folder / "suites/deepspeed")
+        (suite / "test_scanned.py").write_text(SCANNED_OBJECTS)
+        project.run("deepspeed/zero3/fp32/1", "-k", "test_scanned")
+        assert [cell["reason"] or cell["outcome"] for cell in project.cells().values()] == ["passed"]
 
 
 @pytest.mark.frameworks
