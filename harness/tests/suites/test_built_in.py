@@ -40,10 +40,29 @@ def test_scanned(trials):
         counts.append(len(gc.get_objects()))
     assert counts[-1] < 1.2 * counts[1], counts
 """
+WAITING_FOR_A_CORE = """
+import time
+import torch
+import training
+
+def test_waiting(monkeypatch):
+    monkeypatch.setattr(training, "synchronize", lambda device: time.sleep(0.3))
+    assert 0 < training.train("fp32", 0, torch.device("cpu")).fastest_step < 0.3
+"""
 
 
 def run(project, *words):
     return project.command("run", "--runtime", project.runtime, "--accelerator", "cpu", *words)
+
+
+def inside_suite(folder, name, tests):
+    """Runs these tests alone in a copy of the cell's suite. Returns why the cell went wrong, or its outcome."""
+    suite = name.partition("/")[0]
+    with Project(folder, "venv") as project:
+        copy = shutil.copytree(resources.SUITES / suite, project.folder / "suites" / suite)
+        (copy / "test_inside.py").write_text(tests)
+        project.run(name, "-k", "test_inside")
+        return project.cells()[name]["reason"] or project.outcomes()[name]
 
 
 @pytest.mark.frameworks
@@ -75,11 +94,12 @@ def test_a_real_launcher_starts_warm_ranks(tmp_path, name, check, launcher):
 
 @pytest.mark.frameworks
 def test_deepspeeds_old_engines_do_not_slow_its_later_jobs(tmp_path):
-    with Project(tmp_path, "venv") as project:
-        suite = shutil.copytree(resources.SUITES / "deepspeed", project.folder / "suites/deepspeed")
-        (suite / "test_scanned.py").write_text(SCANNED_OBJECTS)
-        project.run("deepspeed/zero3/fp32/1", "-k", "test_scanned")
-        assert [cell["reason"] or cell["outcome"] for cell in project.cells().values()] == ["passed"]
+    assert inside_suite(tmp_path, "deepspeed/zero3/fp32/1", SCANNED_OBJECTS) == "passed"
+
+
+@pytest.mark.frameworks
+def test_a_cpu_is_not_charged_for_the_time_that_its_rank_waits(tmp_path):
+    assert inside_suite(tmp_path, "collectives/default/fp32/1", WAITING_FOR_A_CORE) == "passed"
 
 
 @pytest.mark.frameworks
