@@ -43,7 +43,8 @@ def rebuilds(scratch: Path) -> bool:
     """Returns whether an edited test rebuilt nothing, and another release of Lightning nothing but Lightning."""
     suite = next(suite for suite in find_suites() if suite.name == "lightning")
     before = environment_of(suite)
-    copy = Path(shutil.copytree(suite.directory, scratch / suite.name))
+    # With its siblings, whose reproducers its rules name.
+    copy = Path(shutil.copytree(suite.directory.parent, scratch / "suites")) / suite.name
     with (copy / "test_fabric.py").open("a") as test:
         test.write("# edited\n")
     edited = environment_of(find_suites([copy])[0])
