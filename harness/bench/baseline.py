@@ -35,7 +35,7 @@ else
     for rank in $(seq 0 $((WORLD_SIZE - 1))); do RANK=$rank LOCAL_RANK=$rank sh -c "$PYTEST" & done
     wait
 fi >&2
-cat /tmp/0.xml
+for report in /tmp/[0-9]*.xml; do cat $report; printf '\\0'; done
 """
 
 
@@ -58,7 +58,7 @@ def in_container(environment: ContainerEnvironment, command: list[str], env: dic
 
 
 def run(plan: Plan, jobs: int, without: Sequence[str] = ()) -> tuple[float, dict[str, list[Check]]]:
-    """The seconds that the plan's cells took without these checks, and rank 0's checks of each."""
+    """The seconds that the plan's cells took without these checks, and the checks of each."""
     environments = {name: environment_of(suite) for name, suite in plan.suites.items()}
 
     def run_cell(planned: PlannedCell) -> list[Check]:
@@ -74,6 +74,14 @@ def run(plan: Plan, jobs: int, without: Sequence[str] = ()) -> tuple[float, dict
 
 def keyword(without: Sequence[str]) -> str:
     return " and ".join(f"not {name}" for name in without)
+
+
+def of_all_ranks(ranks: Sequence[Sequence[Check]]) -> list[Check]:
+    """Rank 0's checks, but a check that went wrong on any rank has gone wrong."""
+    checks = {check.name: check for check in ranks[0]}
+    for own in reversed(ranks):
+        checks |= {check.name: check for check in own if check.outcome in ("failed", "error")}
+    return list(checks.values())
 
 
 def _run_cell(
@@ -97,6 +105,7 @@ def _run_cell(
     # Only against a hang: the cell's own limit was not meant to cover imports.
     command = ["timeout", f"{5 * planned.timeout:g}", "chrt", "--batch", "0", "sh", "-c", _SCRIPT]
     try:
-        return read_checks(in_container(environment, command, env), planned.id)
+        reports = in_container(environment, command, env).removesuffix(b"\0").split(b"\0")
+        return of_all_ranks([read_checks(report, planned.id) for report in reports])
     except UsageError as error:
         return [Check(name="launch", outcome="error", message=str(error))]
