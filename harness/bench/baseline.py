@@ -15,7 +15,7 @@ from trainmatrix.config.stacks import Stack
 from trainmatrix.config.suites import Suite
 from trainmatrix.planning.plan import Build, Plan, PlannedCell
 from trainmatrix.results.junit import read_checks
-from trainmatrix.results.record import Check
+from trainmatrix.results.record import CHECK_WENT_WRONG, Check
 from trainmatrix.runtimes import open_runtime
 from trainmatrix.runtimes.containers.engine import Engine
 from trainmatrix.runtimes.containers.launching import created
@@ -80,7 +80,7 @@ def of_all_ranks(ranks: Sequence[Sequence[Check]]) -> list[Check]:
     """Rank 0's checks, but a check that went wrong on any rank has gone wrong."""
     checks = {check.name: check for check in ranks[0]}
     for own in reversed(ranks):
-        checks |= {check.name: check for check in own if check.outcome in ("failed", "error")}
+        checks |= {check.name: check for check in own if check.outcome in CHECK_WENT_WRONG}
     return list(checks.values())
 
 

@@ -1,4 +1,4 @@
-"""The benchmark's baseline judges a check by all ranks, as trainmatrix does."""
+"""The benchmark's baseline counts a failure on any rank."""
 
 import runpy
 from pathlib import Path
