@@ -96,3 +96,16 @@ def test_one_fault_is_one_cause_whichever_ranks_it_names():
     cells[0].checks[1].outcome = "failed"
     (cause,) = attribute(record(*cells)).causes
     assert cause.what == "test_matches_reference and 1 more failed, e.g. matmuls produced float32"
+
+
+@pytest.mark.parametrize("error", [0.5, None], ids=["past its limit", "not measured"])
+def test_faults_that_need_different_traits_are_different_causes(error):
+    messages = [
+        "fails only with resuming and FSDP 1: update of head.bias is off by 5.0e-1",
+        "rank 1: fails only with resuming and FSDP 1: update of embed.weight is off by 2.0e-1",
+        "fails only with resuming and FSDP 2: update of head.bias is off by 5.0e-1",
+        "fails only with AdamW: update of head.bias is off by 5.0e-1",
+    ]
+    cells = [cell(f"s/ddp/bf16/{n}", "failed", message=text, error=error) for n, text in enumerate(messages, 1)]
+    causes = attribute(record(*cells)).causes
+    assert [[name[-1] for name in cause.cells] for cause in causes] == [["1", "2"], ["3"], ["4"]]

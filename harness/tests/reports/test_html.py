@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from support.records import cell, matrix, record
+from trainmatrix.analysis.attribution import MOST_CAUSES
 from trainmatrix.reports import html as page_writer
 from trainmatrix.reports import write_reports
 from trainmatrix.results.record import (
@@ -228,7 +229,7 @@ def test_a_scripts_errors_are_plotted_by_step_and_by_module(visit, run):
 def test_search_finds_what_the_command_line_finds(visit):
     names = [each.id for each in matrix(lambda *_: False, strategies=("ddp", "ddp-spawn", "a+b=c")).cells]
     names += ["torch/ddp/bf16/16+nodes=2", "torch/ddp/bf16/4+nodes=2+stack=Next", "torch/ddp/bf16/4+stack=next"]
-    page = visit(record(*map(cell, names)))
+    page = visit(record(*(cell(name, notes=["torch and deepspeed say so"]) for name in names)))
     searches = [
         *(
             "*/*/*/[24]",
@@ -243,6 +244,7 @@ def test_search_finds_what_the_command_line_finds(visit):
         *("*/*/bfloat16", "*/*/half/1", "*/*/constructor", "t*//32", "*/a+b=c", "*/[", "*/*/*/*/*", "*/ddp*+stack=n*"),
         *("+nodes=2", "*+nodes=*", "torch/ddp/bf16+nodes=1", "+stack=next+nodes=2"),
         *("torch/ddp/bf16 deepspeed/*/*/1", "nothing/* torch/ddp/fp32/2"),
+        *("torch", "torch deepspeed", "deepspeed torch/ddp/fp32"),
     ]
     for search in searches:
         patterns = [CellPattern.parse(text) for text in search.split() if text.count("/") < 4]
@@ -264,6 +266,37 @@ def test_back_undoes_each_filter_search_and_clear(visit, run):
         expect(page.locator("#shown")).to_have_text(shown)
 
 
+def test_a_check_is_filtered_apart_where_it_failed_and_where_it_has_a_known_issue(visit):
+    new = Check(name="test_resume", outcome="failed")
+    known = Check(name="test_resume", outcome="failed", known_issue="an old bug")
+    cells = [
+        cell("s/known/fp32/1", "known-issue", checks=[known]),
+        cell("s/passed/fp32/1", checks=[Check(name="test_resume", outcome="passed")]),
+    ]
+    expect(visit(record(*cells)).locator("#check option")).to_have_count(2)
+    page = visit(record(*cells, cell("s/new/fp32/1", "failed", checks=[new])))
+    for label, row in ("test_resume failed (1)", "new"), ("test_resume has a known issue (1)", "known"):
+        page.select_option("#check", label=label)
+        expect(page.locator(".suite tbody th:visible")).to_have_text([row])
+
+
+def test_one_fault_on_several_ranks_is_one_cause_that_counts_its_further_tests(visit):
+    starts = {1: "rank 0", 2: "ranks 0 and 1"}
+    cells = [cell(f"s/ddp/bf16/{n}", "failed", message=f"{start}: no autocast") for n, start in starts.items()]
+    cells[0].checks[1].outcome = "failed"
+    causes = visit(record(*cells)).locator("#causes li")
+    expect(causes).to_have_count(1)
+    expect(causes).to_contain_text("test_matches_reference and 1 more failed")
+
+
+def test_the_cells_of_rarer_causes_can_be_reached(visit):
+    page = visit(record(*(cell(f"s/w{n}/fp32/1", "failed", message="x" * n) for n in range(1, MOST_CAUSES + 3))))
+    page.get_by_text("and 2 rarer causes").click()
+    expect(page.locator("#causes details a")).to_have_text([f"s/w{MOST_CAUSES + n}/fp32/1" for n in (1, 2)])
+    page.locator("#causes details a").last.click()
+    expect(page.locator("#details h2")).to_have_text(f"s/w{MOST_CAUSES + 2}/fp32/1")
+
+
 def test_an_odd_address_filters_nothing_and_the_theme_survives_a_reload(visit, run):
     page = visit(run, "#cause=length")
     expect(page.locator("#shown")).to_have_text("36 cells")
@@ -280,6 +313,7 @@ def test_known_issues_stand_apart_and_every_cell_of_a_remark_can_be_reached(visi
     )
     page.get_by_text("2 different, in 12 cells").click()
     expect(page.locator("#remarks li")).to_have_count(2)
+    expect(page.locator("#remarks .remark a")).to_have_attribute("href", "https://example.com/1")
     page.get_by_text("and 4 more").first.click()
     page.locator("#remarks").get_by_role("link", name="s/w11/fp32/1").click()
     expect(page.locator("#details a")).to_have_attribute("href", "https://example.com/1")
@@ -329,7 +363,7 @@ def test_a_phone_breaks_a_name_only_if_it_would_cover_the_cells(visit):
 
 def test_a_rows_name_may_break_between_its_axes(visit):
     page = visit(record(cell("torch/ddp/fp32/2+nodes=2+stack=<b>")))
-    assert page.locator(".suite tbody th").inner_html() == "ddp<wbr>+nodes=2<wbr>+stack=&lt;b&gt;"
+    assert page.locator(".suite tbody th").inner_html() == "ddp<wbr>+nodes=<wbr>2<wbr>+stack=<wbr>&lt;b&gt;"
 
 
 def test_a_scan_is_drawn_nodes_by_nodes(visit):

@@ -15,6 +15,7 @@ MOST_CAUSES = 20
 # What differs from cell to cell in one and the same error: any word with a digit, a dot or a slash inside.
 _PARTICULARS = re.compile(r"[\w./+-]*(?:\d|\w[./]\w)[\w./+-]*")
 _RANKS = re.compile(r"\b(?:on )?(?:every rank|ranks? \d+(?:, \d+)*(?: and \d+(?: more)?)?(?: on [\w.-]+)?):? ?")
+_TRAITS = re.compile(r"(?:fails|raises) only with .*?: ")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,22 +49,24 @@ class Attribution:
     """What all failures share, where they have several causes and yet one description."""
     causes: list[Cause]
     left_out: int
+    cells_left_out: list[str]
 
 
 def attribute(record: Record) -> Attribution:
-    groups: dict[tuple[str, str], list[Failure]] = defaultdict(list)
+    groups: dict[tuple[str, ...], list[Failure]] = defaultdict(list)
     for cell in record.cells:
         if cell.outcome in WENT_WRONG:
             first = failures(cell)[0]
             groups[_signature(first)].append(first)
     if not groups:
-        return Attribution(overall=None, causes=[], left_out=0)
+        return Attribution(overall=None, causes=[], left_out=0, cells_left_out=[])
     describer = Describer(record)
     by_id: dict[str, list[CellResult]] = defaultdict(list)
     for cell in record.cells:
         by_id[_without_stack(cell)].append(cell)
     causes = []
-    for group in sorted(groups.values(), key=len, reverse=True)[:MOST_CAUSES]:
+    by_size = sorted(groups.values(), key=len, reverse=True)
+    for group in by_size[:MOST_CAUSES]:
         cells = [failure.cell.id for failure in group]
         if stack := _only_stack(group, by_id):
             own = [cell for cell in record.cells if cell.axes.get(STACK) == stack]
@@ -74,7 +77,8 @@ def attribute(record: Record) -> Attribution:
     wrong = [failure.cell.id for group in groups.values() for failure in group]
     shared = describer.describe(wrong, parts=1) if len(groups) > 1 else None
     overall = shared and f"{shared} ({plural(len(wrong), 'cell')}), in {len(groups):,} ways"
-    return Attribution(overall=overall, causes=causes, left_out=len(groups) - len(causes))
+    rare = [failure.cell.id for group in by_size[MOST_CAUSES:] for failure in group]
+    return Attribution(overall=overall, causes=causes, left_out=len(groups) - len(causes), cells_left_out=rare)
 
 
 def _without_stack(cell: CellResult) -> str:
@@ -95,13 +99,16 @@ def _only_stack(group: list[Failure], twins: dict[str, list[CellResult]]) -> str
     return stacks.pop() if len(stacks) == 1 and cleared else None
 
 
-def _signature(failure: Failure) -> tuple[str, str]:
+def _signature(failure: Failure) -> tuple[str, ...]:
     check = failure.check
     # Which ranks failed differs between cells too, and a cell of one rank names none.
-    message = _PARTICULARS.sub("#", _RANKS.sub("", first_line(failure.message, 1000)))[:200]
+    line = _RANKS.sub("", first_line(failure.message, 1000))
+    # A number in a trait's name, as in "FSDP 1", tells faults apart.
+    traits = found[0] if (found := _TRAITS.match(line)) else ""
+    message = _PARTICULARS.sub("#", line.removeprefix(traits))[:200]
     if check is None:
-        return failure.cell.outcome, message
+        return failure.cell.outcome, traits, message
     measure = check.measure
     past_limit = measure is not None and (measure.error is None or measure.error > measure.limit)
     # One wrong computation shows in a different tensor or loss in each cell.
-    return check.name.partition("[")[0], "" if past_limit else message
+    return check.name.partition("[")[0], traits, "" if past_limit else message

@@ -7,7 +7,7 @@ thousands of cells cost the browser one link each.
 import base64
 import hashlib
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
@@ -23,7 +23,7 @@ from trainmatrix.analysis.attribution import Attribution, attribute
 from trainmatrix.analysis.upgrades import upgrades
 from trainmatrix.base.text import clip, first_line, plural, printable
 from trainmatrix.reports import overview
-from trainmatrix.results.outcomes import again, failures, label_of_test, went_wrong
+from trainmatrix.results.outcomes import again, failures, is_known_issue, label_of_test, went_wrong
 from trainmatrix.results.record import WENT_WRONG, Attempt, CellResult, Outcome, Record
 from trainmatrix.results.store import read_log
 from trainmatrix_kit.wire.names import PRECISION_ALIASES
@@ -72,7 +72,8 @@ def stream(record: Record, folder: Path) -> Iterator[bytes]:
         others=overview.off_grid(record.cells),
         remarks=overview.remarks(record),
         skipped_modules=overview.SKIPPED_MODULES,
-        failed_checks=Counter(name for cell in record.cells for name in _failed_tests(cell)).most_common(_MOST_CHOICES),
+        failed_checks=_choices(map(_failed_tests, record.cells)),
+        known_checks=_choices(map(_known_tests, record.cells)),
         facts=stacks.by_part(record),
         frameworks=stacks.frameworks(record),
         style=Markup(style),
@@ -122,6 +123,14 @@ def _failed_tests(cell: CellResult) -> list[str]:
     return list(dict.fromkeys(_clean(label_of_test(failure.check)) for failure in failures(cell) if failure.check))
 
 
+def _known_tests(cell: CellResult) -> list[str]:
+    return list(dict.fromkeys(_clean(label_of_test(check)) for check in cell.checks if is_known_issue(check, cell)))
+
+
+def _choices(tests_by_cell: Iterable[list[str]]) -> list[tuple[str, int]]:
+    return Counter(name for names in tests_by_cell for name in names).most_common(_MOST_CHOICES)
+
+
 def _logs(record: Record, folder: Path) -> dict[str, str]:
     """As much of each log as the page has room for. Attempts that went wrong come first."""
     attempts = [attempt for cell in record.cells for attempt in (cell, *cell.earlier)]
@@ -159,6 +168,8 @@ def _attempt(attempt: Attempt, cell: CellResult, logs: dict[str, str], held: Con
     )
     if attempt is cell and (failed := _failed_tests(cell)):
         shown["failed"] = failed[:_MOST_CHOICES]
+    if attempt is cell and (known := _known_tests(cell)):
+        shown["known"] = known[:_MOST_CHOICES]
     if attempt is cell and cell.speed:
         shown["speed"] = [*map(str, cell.speed)]
     shown["reason"] = _clean(attempt.reason)

@@ -22,6 +22,7 @@ for (const tile of tiles) {
   tile.cell.values = valuesOf(tile.cell.id);
   tile.tabIndex = -1;
 }
+const suiteNames = new Set(data.cells.map((cell) => cell.values?.get("suite").toLowerCase()));
 const suites = all(".suite").map((node) => ({
   node,
   rows: all("tbody tr", node).map((row) => ({ row, tiles: all(".cell", row) })),
@@ -46,13 +47,13 @@ function searchable(cell) {
   return cell.text;
 }
 
-// A term with a glob, a "/" or a "+" is a pattern, as on the command line, unless it is found only as text. A cell needs
-// one of the patterns, and all the other terms.
+// A suite's name, or a term with a glob, a "/" or a "+", is a pattern, as on the command line, unless it is found only as
+// text. A cell needs one of the patterns, and all the other terms.
 function searchTests() {
   const patterns = [];
   const tests = [];
   for (const term of terms()) {
-    const test = /[*?[/+]/.test(term) && patternTest(term);
+    const test = (suiteNames.has(term) || /[*?[/+]/.test(term)) && patternTest(term);
     const asText = (cell) => searchable(cell).includes(term);
     const isPattern = test && (data.cells.some((cell) => test(cell.values)) || !data.cells.some(asText));
     if (isPattern) patterns.push(test);
@@ -84,12 +85,15 @@ function fitGrid(suite) {
   }
 }
 
+// The values of the list of checks that find this cell.
+const checkChoices = ({ failed = [], known = [] }) => [...failed, ...known.map((name) => `known:${name}`)];
+
 function filter() {
   const wanted = outcomes();
   const tests = searchTests();
   if (wanted.length) tests.push((cell) => wanted.includes(cell.outcome));
   if (state.shim) tests.push((cell) => PASSING.has(cell.outcome) && state.shim === (cell.shims ? "yes" : "no"));
-  if (state.check) tests.push((cell) => cell.failed?.includes(state.check));
+  if (state.check) tests.push((cell) => checkChoices(cell).includes(state.check));
   if (causes.has(state.cause)) tests.push((cell) => causes.get(state.cause).has(cell.id));
   for (const tile of tiles) tile.classList.toggle("out", !tests.every((test) => test(tile.cell)));
   suites.forEach(fitGrid);
@@ -243,6 +247,7 @@ byId("theme").addEventListener("click", () => {
 });
 withStorage((storage) => (document.documentElement.dataset.theme = storage.getItem(THEME_KEY) ?? ""));
 addEventListener("popstate", readAddress);
+for (const node of all(".remark")) node.replaceChildren(...withLinks(node.textContent));
 if (data.scan?.links.length) {
   byId("nodes").append(...nodesView(data.scan));
   byId("nodes").hidden = false;
