@@ -40,6 +40,13 @@ def test_scanned(trials):
         counts.append(len(gc.get_objects()))
     assert counts[-1] < 1.2 * counts[1], counts
 """
+OWN_GRAPH_CACHE = """
+from pathlib import Path
+from torch._inductor.runtime.runtime_utils import cache_dir
+
+def test_cache(cell):
+    assert Path(cache_dir()).is_relative_to(cell.scratch)
+"""
 WAITING_FOR_A_CORE = """
 import time
 import torch
@@ -95,6 +102,11 @@ def test_a_real_launcher_starts_warm_ranks(tmp_path, name, check, launcher):
 @pytest.mark.frameworks
 def test_deepspeeds_old_engines_do_not_slow_its_later_jobs(tmp_path):
     assert inside_suite(tmp_path, "deepspeed/zero3/fp32/1", SCANNED_OBJECTS) == "passed"
+
+
+@pytest.mark.frameworks
+def test_cells_do_not_share_torchs_compiled_graphs(tmp_path):
+    assert inside_suite(tmp_path, "collectives/default/fp32/1", OWN_GRAPH_CACHE) == "passed"
 
 
 @pytest.mark.frameworks

@@ -80,6 +80,7 @@ class _Server:
         with preload.time_limit(start["timeout"]):
             preload.preload(start["preload"], start["frameworks"])
             cold = preload.why_forking_is_unsafe()
+        variables.forget_graph_cache(self._home)
         self._cold, self._watched = cold is not None, WatchedPackages(start["overrides"])
         python, packages = preload.describe_stack(os.environ.get(SCRIPT_PYTHON))
         self._reply(Ready(kind="ready", python=python, packages=packages, cold=cold))

@@ -28,6 +28,16 @@ def prepare_worker(home: Path) -> None:
     os.environ["TMPDIR"] = tempfile.tempdir = str(home / "t")
 
 
+def forget_graph_cache(home: Path) -> None:
+    """Let each cell keep its compiled graphs in its own temporary folder, unless the user has chosen a place.
+
+    On import, torch's compiler writes the worker's folder into this variable. Its cache has been blind to autocast's
+    dtype, so an fp16 cell would get the graphs of the bf16 cell before it.
+    """
+    if Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")).is_relative_to(home):
+        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+
+
 def keep_to_loopback() -> None:
     loopback = "lo" if Path("/proc/self").is_dir() else "lo0"
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
