@@ -67,7 +67,8 @@ OWN_COUNTS = argument("average_tokens_across_devices", False)
 #: Each new process would take seconds to compile.
 TORCH_COMPILE = Trait(
     "torch_compile=True",
-    options={"arguments": {"torch_compile": True, "torch_compile_backend": "eager"}},
+    # Unless told otherwise, the Trainer then turns tf32 on, for the rest of the process.
+    options={"arguments": {"torch_compile": True, "torch_compile_backend": "eager", "tf32": False}},
     excludes=[traits.NEW_PROCESSES, traits.MORE_DEVICES],
     costly=True,
 )
