@@ -176,3 +176,27 @@ def _known_issues(job: Job) -> Iterator[tuple[Collection[Trait], bool]]:
         yield [traits.CALLED_TWICE, options.ONE_BUCKET, options.LEAVES], first
     for function in (options.OWN_CHECKPOINT, options.OWN_NON_REENTRANT):
         yield [options.AUTOCAST, function], strategy == "zero0"
+    if job.accelerator == "cuda":
+        yield from _known_on_cuda(job)
+
+
+def _known_on_cuda(job: Job) -> Iterator[tuple[Collection[Trait], bool]]:
+    """Sets that fail only on a GPU, or that the few jobs of a default run on CPU never have."""
+    stage, strategy = zero_stage(job), job.strategy
+    stage_1 = [options.STAGE_1] if is_moe(job) else []
+    if stage == 1 or is_moe(job):
+        yield [*stage_1, options.NO_SYNC, options.OVERLAP], strategy == "zero1"
+        # In bf16, fp32 accumulation takes an optimizer that does not overlap.
+        for copying in (options.OFFLOAD, *[options.FP32_ACCUMULATION] * (job.precision == "fp16")):
+            yield [*stage_1, traits.ACCUMULATION, traits.UNUSED_ON_RANKS, options.OVERLAP, copying], strategy == "zero1"
+    if stage == 1 and job.precision == "bf16":
+        yield [options.TO_FP32, options.FP32_ACCUMULATION], True
+    if stage == 3:
+        yield [traits.BUFFERS, options.ZERO_INIT], strategy == "zero3"
+        yield [traits.UNFROZEN, options.OPTIMIZER_STAYS], True
+        yield [traits.LORA, options.LEAVES], True
+        traced = [traits.LORA, options.PERSISTENCE, options.EMPTIED_CACHE]
+        yield [*traced, traits.SAVE_FIRST, options.NO_PREFETCH], True
+        # Either way a leaf is called twice before its backward pass.
+        yield [traits.CALLED_TWICE, options.LEAVES], strategy == "zero3" and job.precision == "fp32"
+        yield [options.ONE_BACKWARD, options.LEAVES], False
