@@ -7,6 +7,7 @@ run stay as they are. The support table is drawn from that file.
 import json
 import posixpath
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import typer
 
 from replay.table import Bug, read_bugs
+from trainmatrix.analysis.stacks import frameworks
 from trainmatrix.base.text import plural
 from trainmatrix.cli.app import app
 from trainmatrix.config.rules import Rule
@@ -30,14 +32,12 @@ SUPPORT = DOCS / "support.json"
 HEADER = "<!-- Written by `nox -s docs`. Edit its sources, not this file. -->"
 _PLACES = {"cpu": "CPU", "cuda": "GPU", "mps": "MPS"}
 _ON_A_SHIM = "†"
-_GPU_ONLY = (
-    "NCCL, also beside gloo in the Trainer's FSDP cells, and every CUDA kernel",
-    "tf32, Paddle's GPU build, and Paddle's bf16 and fp16",
-    "NCCL and InfiniBand between nodes, and `trainmatrix scan` on GPUs",
-    "offload from a GPU to pinned memory, and DeepSpeed's compiled optimizers",
-    "FSDP, DeepSpeed and fp16 in Accelerate, the Trainer and Lightning without their shims",
-    "the checks under *Needs a GPU*, and the known issues marked *on CUDA*, whose causes were reproduced on CPU",
-    "the limits of the checks against a GPU's rounding, and `trainmatrix selftest` there",
+_NOT_ON_A_GPU = (
+    "anything between two GPUs or nodes: NCCL's transfers, InfiniBand, FSDP, tensor parallelism and pipelines",
+    "the suites of Ray and Paddle, and so Paddle's bf16 and fp16",
+    "the locked torch, and any container",
+    "the checks under *Needs a GPU* that take several devices, and the known issues *on CUDA* of such cells, whose "
+    "causes were reproduced on CPU",
 )
 _REPLAYING = """\
 Each of these public bugs made training go wrong with no error. One command runs its check on CPU ranks, on a release
@@ -119,8 +119,9 @@ def support_page(support: Path = SUPPORT) -> Iterator[str]:
     yield "CUDA. A count in parentheses ended as a known issue. `written` means that the cells are implemented and have"
     yield f"passed nowhere yet. {_ON_A_SHIM} marks a result that rests on a [shim](verdicts.md#shims-and-patches)."
     yield from ("", "The tables are drawn from real runs. `nox -s docs -- results/latest` adds one, which may be of")
-    yield "only some cells. It must be on the locked versions, without `-k`, `--env`, named stacks or planted faults."
-    yield from ("", "## On GPUs", "", *_on_gpus(plan.cells, seen["cells"].get("cuda", {})))
+    yield "only some cells. It must be without `-k`, `--env`, named stacks or planted faults. A run on CPU must be on"
+    yield "the locked versions. A run on GPUs may be on any, and the next section names them."
+    yield from ("", "## On GPUs", "", *_on_gpus(plan.cells, seen))
     for suite in suites:
         cells = [planned for planned in plan.cells if planned.cell.suite == suite.name]
         yield from ("", f"## {suite.name}", "", _row("strategy", *suite.matrix.precision))
@@ -148,13 +149,16 @@ def _across_nodes(suite: Suite, seen: dict[str, dict[str, Any]]) -> Iterator[str
         yield from ("", f"[Across nodes](nodes.md), on {place}: {', '.join(cells)}.") if cells else ()
 
 
-def _on_gpus(cells: Sequence[PlannedCell], outcomes: dict[str, str]) -> Iterator[str]:
-    supported = [one.id for one in cells if one.outcome != "unsupported"]
-    if ran := sum(name in outcomes for name in supported):
-        yield f"{ran} of the {len(supported)} cells have run on a GPU. The tables mark them, and no other has."
+def _on_gpus(cells: Sequence[PlannedCell], seen: dict[str, dict[str, Any]]) -> Iterator[str]:
+    supported = [one for one in cells if one.outcome != "unsupported"]
+    stacks = seen.get("gpu stacks", {})
+    if ran := Counter((one.cell.suite, *stacks[one.id]) for one in supported if one.id in stacks):
+        yield f"{ran.total()} of the {len(supported)} cells have a result from a GPU. The tables mark them."
+        yield from ("", _row("suite", "cells", "GPU", "driver", "versions"), _row(*["---"] * 5))
+        yield from (_row(suite, str(count), *stack) for (suite, *stack), count in ran.items())
     else:
-        yield f"None of the {len(supported)} cells has run on a GPU. So none of these has run at all:"
-        yield from ("", *(f"- {item}" for item in _GPU_ONLY))
+        yield f"None of the {len(supported)} cells has run on a GPU."
+    yield from ("", "These have not run on a GPU:", "", *(f"- {item}" for item in _NOT_ON_A_GPU))
 
 
 def _status(cells: Sequence[PlannedCell], seen: dict[str, dict[str, Any]]) -> str:
@@ -230,33 +234,50 @@ def add_runs(runs: Sequence[Path], support: Path = SUPPORT) -> None:
     for run in runs:
         record = _whole_cells(run / "results.json" if run.is_dir() else run)
         outcomes, shims = (seen[part].setdefault(record.accelerator, {}) for part in ("cells", "shims"))
+        stacks = seen.setdefault("gpu stacks", {}) if record.accelerator == "cuda" else {}
         for cell in record.cells:
             if cell.outcome in (*WENT_WRONG, Outcome.FLAKY, Outcome.PASSED, Outcome.KNOWN_ISSUE):
                 outcomes.pop(cell.id, None)
                 shims.pop(cell.id, None)
+                stacks.pop(cell.id, None)
             if cell.outcome in (Outcome.PASSED, Outcome.KNOWN_ISSUE):
                 outcomes[cell.id] = cell.outcome
+                stacks[cell.id] = _gpu_stack(record, cell.id.partition("/")[0])
                 if cell.shims:
                     shims[cell.id] = sorted(cell.shims)
     support.write_text(json.dumps(seen, indent=1, sort_keys=True) + "\n")
 
 
+def _gpu_stack(record: Record, suite: str) -> list[str]:
+    """The cards, the drivers and the frameworks' versions."""
+    machines = record.stack.machines
+    cards = sorted({gpu.name for machine in machines for gpu in machine.gpus})
+    drivers = sorted({machine.driver for machine in machines if machine.driver})
+    versions = [f"{package} {version}" for package, version in frameworks(record)[suite].items()]
+    return [", ".join(part) for part in (cards, drivers, versions)]
+
+
 def _whole_cells(path: Path) -> Record:
-    """The table speaks of all of a cell's checks, on the locked versions."""
+    """The table speaks of all of a cell's checks, and off CUDA of the locked versions."""
     if not path.is_file():
         raise SystemExit(f"There is no run at {path}.")
     record = Record.model_validate_json(path.read_bytes())
-    changes = {
-        "-k": record.keyword,
+    unlocked = {
         "--with": record.overrides,
-        "--env": record.env,
         **{f"--{key}": given for key, given in record.own_stack.items()},
         f"--runtime {record.runtime}": record.runtime in ("current", "path"),
+    }
+    changes = {
+        "-k": record.keyword,
+        "--env": record.env,
+        **({} if record.accelerator == "cuda" else unlocked),
         "stacks": any("stack" in cell.axes for cell in record.cells),
         "planted faults": any("fault" in cell.axes for cell in record.cells),
     }
     if used := [name for name, value in changes.items() if value]:
-        raise SystemExit(f"{path} is a run with {' and '.join(used)}. The table takes whole cells on locked versions.")
+        raise SystemExit(
+            f"{path} is a run with {' and '.join(used)}. The table takes whole cells, on CPU of the locks."
+        )
     return record
 
 

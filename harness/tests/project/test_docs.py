@@ -56,9 +56,24 @@ def test_a_result_is_marked_for_as_long_as_it_rests_on_a_shim(support_page):
 
 def test_the_page_counts_the_cells_that_ran_on_a_gpu(support_page):
     assert re.search(r"None of the \d+ cells has run on a GPU", support_page(record(cell("torch/tp/fp32/2"))))
-    page = support_page(record(cell("torch/tp/fp32/4"), accelerator="cuda"))
-    assert re.search(r"\n1 of the \d+ cells have run on a GPU", page)
+    page = support_page(on_a_gpu("2.11.0", cell("torch/tp/fp32/4")))
+    assert re.search(r"\n1 of the \d+ cells have a result from a GPU", page)
     assert "| `tp` | CPU 2, GPU 4 |" in page
+
+
+def test_each_result_from_a_gpu_is_counted_under_the_stack_that_it_came_from(support_page):
+    support_page(on_a_gpu("2.11.0", *(cell(f"torch/ddp/{precision}/1") for precision in ("fp32", "bf16", "fp16"))))
+    page = support_page(on_a_gpu("2.16.0", cell("torch/ddp/bf16/1"), cell("torch/ddp/fp16/1", "failed")))
+    assert "| torch | 1 | H100 | 580.1 | torch 2.11.0 |\n| torch | 1 | H100 | 580.1 | torch 2.16.0 |" in page
+
+
+def on_a_gpu(version, *cells):
+    gpu = {"uuid": "GPU-1", "name": "H100", "capability": "9.0", "memory_mib": 80_000}
+    stack = {
+        "machines": [{"name": "one", "driver": "580.1", "gpus": [gpu]}],
+        "suites": {"torch": {"packages": {"torch": version, "numpy": "2.5.2"}}},
+    }
+    return record(*cells, accelerator="cuda", runtime="current", stack=stack)
 
 
 @pytest.mark.parametrize(
