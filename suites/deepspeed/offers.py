@@ -135,7 +135,7 @@ def _conflicts(job: Job) -> Iterator[Collection[Trait]]:
         yield from product([options.STAGE_0], (options.PLAIN_BACKWARD, options.COALESCED, options.NO_NORM))
         # Without ZeRO the engine clips by the mean of the ranks' norms, which with experts is only an estimate.
         yield options.STAGE_0, traits.CLIPPING
-        yield options.STAGE_1, options.UNMANAGED, options.OVERLAP
+        yield from product((options.STAGE_0, options.STAGE_1), [options.UNMANAGED], [options.OVERLAP])
         yield options.STAGE_1, options.FP32_ACCUMULATION, options.NO_NORM
         yield options.STAGE_1, options.FP32_ACCUMULATION, options.COALESCED
 
