@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
 from trainmatrix_kit.frameworks import accelerate_state
@@ -18,11 +19,15 @@ FSDP_BY_WORDS = "FSDPOption" in str(FIELDS["fsdp"].type)
 FSDP_VERSIONS = (1,) if FSDP_BY_WORDS else (1, 2)
 
 _STARTED_WITH = frozenset(os.environ)
+_STARTED_WITH_TF32 = torch.backends.cuda.matmul.allow_tf32
 
 
 def training_arguments(job: Job, output_dir: Path, **changes: Any) -> TrainingArguments:
     """`changes` and the job's options may hold an `fsdp_config` or a `deepspeed`, which adds to the strategy's own."""
     _forget_last_trainer()
+    if job.accelerator == "cuda":
+        # For a compiled model, Accelerate turns it on for the rest of the process.
+        torch.backends.cuda.matmul.allow_tf32 = _STARTED_WITH_TF32
     changes = merged(job.options.get("arguments", {}), changes)
     share = job.batch_size // job.devices
     settings: dict[str, Any] = {

@@ -57,12 +57,14 @@ def offer(job: Job, *, thorough: bool) -> Offer:
         conflicts.append(_LORA_CANNOT_LOAD)
     # PEFT saves and loads with code of its own, and the few jobs that save would seldom have LoRA.
     resumed_lora = [(options.LORA, traits.RESUME)] if thorough or job.precision == "fp32" else []
+    # A known issue of every strategy.
+    in_tf32 = [(options.TORCH_COMPILE,)] if (job.accelerator, job.precision) == ("cuda", "fp32") else []
     return Offer(
         traits=options.available(offered),
         declined=_declined(job, offered),
         conflicts=conflicts,
         # The Trainer's rule for weight decay is tried alone too, since under LoRA no bias or norm is trained.
-        suspects=[*_suspects(job), (options.FUSED_ADAMW,), (options.ADAMW,), *resumed_lora],
+        suspects=[*_suspects(job), (options.FUSED_ADAMW,), (options.ADAMW,), *resumed_lora, *in_tf32],
     )
 
 
