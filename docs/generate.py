@@ -36,6 +36,10 @@ _NOT_ON_A_GPU = (
     "anything between two GPUs or nodes: NCCL's transfers, InfiniBand, FSDP, tensor parallelism and pipelines",
     "the suites of Ray and Paddle, and so Paddle's bf16 and fp16",
     "the locked torch, and any container",
+    "the Trainer's fp32 cells as they are now. Without their reset of tf32, which Accelerate turns on for a compiled "
+    "model, they fail on a GPU. The reset, and that known issue's rule and reproducer, are untried there",
+    "a whole run of `lightning/ddp/fp16/1`, `lightning/trainer-ddp/fp16/1` or `transformers/single/fp16/1` as they are",
+    "a whole `trainmatrix selftest` of any suite but Lightning and collectives",
     "the checks under *Needs a GPU* that take several devices, and the known issues *on CUDA* of such cells, whose "
     "causes were reproduced on CPU",
 )

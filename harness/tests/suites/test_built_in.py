@@ -47,6 +47,16 @@ from torch._inductor.runtime.runtime_utils import cache_dir
 def test_cache(cell):
     assert Path(cache_dir()).is_relative_to(cell.scratch)
 """
+TF32_LEFT_ON = """
+from dataclasses import replace
+import torch
+from arguments import training_arguments
+
+def test_reset(trials, tmp_path):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    training_arguments(replace(trials.job(), accelerator="cuda"), tmp_path, use_cpu=True)
+    assert not torch.backends.cuda.matmul.allow_tf32
+"""
 WAITING_FOR_A_CORE = """
 import time
 import torch
@@ -107,6 +117,15 @@ def test_deepspeeds_old_engines_do_not_slow_its_later_jobs(tmp_path):
 @pytest.mark.frameworks
 def test_cells_do_not_share_torchs_compiled_graphs(tmp_path):
     assert inside_suite(tmp_path, "collectives/default/fp32/1", OWN_GRAPH_CACHE) == "passed"
+
+
+@pytest.mark.frameworks
+def test_a_trainer_on_cuda_does_not_inherit_tf32_from_the_job_before(tmp_path):
+    with Project(tmp_path, "venv") as project:
+        copies = shutil.copytree(resources.SUITES, project.folder / "suites", dirs_exist_ok=True)
+        (copies / "transformers/test_inside.py").write_text(TF32_LEFT_ON)
+        ended = project.run("transformers/single/fp32/1", "-k", "test_inside")
+        assert project.outcomes() == {"transformers/single/fp32/1": "passed"}, ended.stdout
 
 
 @pytest.mark.frameworks
