@@ -36,6 +36,7 @@ _NOT_ON_A_GPU = (
     "anything between two GPUs or nodes: NCCL's transfers, InfiniBand, FSDP, tensor parallelism and pipelines",
     "the suites of Ray and Paddle, and so Paddle's bf16 and fp16",
     "the locked torch, and any container",
+    "DeepSpeed's compiled optimizers",
     "the Trainer's fp32 cells as they are now. Without their reset of tf32, which Accelerate turns on for a compiled "
     "model, they fail on a GPU. The reset, and that known issue's rule and reproducer, are untried there",
     "a whole run of `lightning/ddp/fp16/1`, `lightning/trainer-ddp/fp16/1` or `transformers/single/fp16/1` as they are",
@@ -246,7 +247,8 @@ def add_runs(runs: Sequence[Path], support: Path = SUPPORT) -> None:
                 stacks.pop(cell.id, None)
             if cell.outcome in (Outcome.PASSED, Outcome.KNOWN_ISSUE):
                 outcomes[cell.id] = cell.outcome
-                stacks[cell.id] = _gpu_stack(record, cell.id.partition("/")[0])
+                if record.accelerator == "cuda":
+                    stacks[cell.id] = _gpu_stack(record, cell.id.partition("/")[0])
                 if cell.shims:
                     shims[cell.id] = sorted(cell.shims)
     support.write_text(json.dumps(seen, indent=1, sort_keys=True) + "\n")
