@@ -76,8 +76,9 @@ def inside_suite(folder, name, tests):
     """Runs these tests alone in a copy of the cell's suite. Returns why the cell went wrong, or its outcome."""
     suite = name.partition("/")[0]
     with Project(folder, "venv") as project:
-        copy = shutil.copytree(resources.SUITES / suite, project.folder / "suites" / suite)
-        (copy / "test_inside.py").write_text(tests)
+        # Its rules may name reproducers in other suites.
+        copies = shutil.copytree(resources.SUITES, project.folder / "suites", dirs_exist_ok=True)
+        (copies / suite / "test_inside.py").write_text(tests)
         project.run(name, "-k", "test_inside")
         return project.cells()[name]["reason"] or project.outcomes()[name]
 
@@ -121,11 +122,7 @@ def test_cells_do_not_share_torchs_compiled_graphs(tmp_path):
 
 @pytest.mark.frameworks
 def test_a_trainer_on_cuda_does_not_inherit_tf32_from_the_job_before(tmp_path):
-    with Project(tmp_path, "venv") as project:
-        copies = shutil.copytree(resources.SUITES, project.folder / "suites", dirs_exist_ok=True)
-        (copies / "transformers/test_inside.py").write_text(TF32_LEFT_ON)
-        ended = project.run("transformers/single/fp32/1", "-k", "test_inside")
-        assert project.outcomes() == {"transformers/single/fp32/1": "passed"}, ended.stdout
+    assert inside_suite(tmp_path, "transformers/single/fp32/1", TF32_LEFT_ON) == "passed"
 
 
 @pytest.mark.frameworks

@@ -4,8 +4,6 @@ Only the hooks of the last backward pass reduce, and with offload or fp32 accumu
 reduced. Run with `torchrun --nproc-per-node 1 overlap_drops_early_gradients.py`; on a CPU, set DS_ACCELERATOR=cpu.
 """
 
-from typing import Any
-
 import deepspeed
 import torch
 
@@ -19,16 +17,20 @@ class Branches(torch.nn.Module):
         return self.weights[branch].sum()
 
 
-def first_branch_after_a_step(zero: dict[str, Any], **more: Any) -> float:
+def first_branch_after_a_step(overlap: bool) -> float:
     model = Branches()
     config = {
         "train_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0.0,
-        "zero_optimization": {"stage": 1, "reduce_bucket_size": 100, **zero},
+        "zero_optimization": {
+            "stage": 1,
+            "reduce_bucket_size": 100,
+            "offload_optimizer": {"device": "cpu"},
+            "overlap_comm": overlap,
+        },
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
-        **more,
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=1.0), config=config)
     for branch in range(2):
@@ -37,6 +39,5 @@ def first_branch_after_a_step(zero: dict[str, Any], **more: Any) -> float:
     return model.weights[0][0].item()
 
 
-offload = {"offload_optimizer": {"device": "cpu"}}
-plain, overlapped = (first_branch_after_a_step(offload | {"overlap_comm": overlap}) for overlap in (False, True))
+plain, overlapped = first_branch_after_a_step(False), first_branch_after_a_step(True)
 assert overlapped == plain, f"the weight is {plain} without overlap_comm, and {overlapped} with it"
